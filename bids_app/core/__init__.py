@@ -1,0 +1,1 @@
+"""Types and run-time services that every other package shares."""

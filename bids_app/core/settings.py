@@ -1,0 +1,58 @@
+"""The command line's options as frozen values. Each step sees only its own."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which people and scans to use. Labels carry no "sub-" or "ses-"; empty means all."""
+
+    participants: tuple[str, ...] = ()
+    sessions: tuple[str, ...] = ()
+    filters: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Where and how to work. Nothing here but `selection` can change a result."""
+
+    bids_dir: Path
+    output_dir: Path
+    work_dir: Path
+    selection: Selection = field(default_factory=Selection)
+    nprocs: int = 1
+    scheduler: str | None = None
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class ParticipantOptions:
+    """`pet_windows` maps a tracer, as the user typed it, to minutes after injection."""
+
+    derivatives: dict[str, Path] = field(default_factory=dict)
+    fs_subjects_dir: Path | None = None
+    atlas: str | None = None
+    pet_windows: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CohortOptions:
+    """How people, labels and features are joined."""
+
+    label_column: str | None = None
+    site_column: str | None = None
+    test_cohort: tuple[str, str] | None = None
+    feature_tables: tuple[Path, ...] = ()
+    volume_source: str | None = None
+    exclude: Path | None = None
+    max_interval: float = 365.0
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    recipes: tuple[str, ...] = ("multimodal",)
+    contrasts: tuple[str, ...] = ()
+    permutations: int | None = None
+    seed: int = 0

@@ -1,0 +1,1 @@
+"""Every file format: users' scans and tables, upstream derivatives, our outputs and models."""

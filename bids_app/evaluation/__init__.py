@@ -1,0 +1,1 @@
+"""Splits, nested validation, metrics, permutation tests and cohort statistics."""

@@ -1,0 +1,1 @@
+"""Scans to named measures."""

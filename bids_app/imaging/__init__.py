@@ -1,0 +1,1 @@
+"""Arrays to arrays: resampling, the affine fit, tissue segmentation and geodesic shooting."""
