@@ -1,0 +1,290 @@
+"""The one affine fit: an image is modelled as a mix of a basis's maps, and moved to suit.
+
+With f the image sampled through the matrix and B the basis, the fit minimises
+
+    (resels / 2) log(min_c |f - B c|^2 / |f - mean f|^2) + |(stretch - expected) / sd|^2 / 2
+
+by Gauss-Newton from coarse to fine, solving for the mix c at every step. The matrix is a shift,
+a rotation and a symmetric stretch, whose diagonal holds the zooms along the basis's axes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import nnls
+from scipy.spatial.transform import Rotation
+
+from bids_app.core.compiled import jit
+from bids_app.core.images import Array, Image
+from bids_app.imaging.pyramids import Basis, Pyramid, centre_of_mass
+
+__all__ = ["AffineFit", "Basis", "Prior", "Pyramid", "centre_of_mass", "fit_affine", "pose"]
+
+_RADIUS_MM = 70.0
+_TURNS = np.array([np.cross(axis, np.eye(3)).T for axis in np.eye(3)])
+_ROWS, _COLUMNS = (0, 1, 2, 0, 0, 1), (0, 1, 2, 1, 2, 2)
+_STRETCHES = np.zeros((6, 3, 3))
+_STRETCHES[range(6), _ROWS, _COLUMNS] = _STRETCHES[range(6), _COLUMNS, _ROWS] = 1
+
+
+@dataclass(frozen=True)
+class Prior:
+    """Gaussian beliefs about the zooms (image size / basis size) and shears.
+
+    size_sd is shared by the three zooms, and zoom_sd is each one's own.
+    """
+
+    zooms: tuple[float, float, float] = (1.0, 1.0, 1.0)
+    zoom_sd: float = 0.04
+    shear_sd: float = 0.015
+    size_sd: float = 0.05
+
+    @property
+    def precision(self) -> Array:
+        covariance = np.diag([self.zoom_sd**2] * 3 + [self.shear_sd**2] * 3)
+        covariance[:3, :3] += self.size_sd**2
+        return np.linalg.inv(covariance)
+
+
+@dataclass(frozen=True, eq=False)
+class AffineFit:
+    """matrix: (4, 4), from the basis's world to the image's.
+    score: the correlation of the image with its model at the last level; 0 if there is none.
+    mix: each channel's coefficient, then the constant.
+    overlap: the share of the basis's weight that the image covers.
+    """
+
+    matrix: Array
+    score: float
+    mix: Array
+    overlap: float
+
+    @property
+    def zooms(self) -> Array:
+        return np.linalg.norm(self.matrix[:3, :3], axis=0)
+
+    @property
+    def evidence(self) -> float:
+        """Ranks rival fits at one level. A good score on a sliver of the basis counts little."""
+        return float(-np.log(max(1 - self.score**2, 1e-12)) * np.sqrt(self.overlap))
+
+
+def pose(
+    source: Sequence[float] | Array,
+    target: Sequence[float] | Array,
+    degrees: Sequence[float] | Array = (0.0, 0.0, 0.0),
+    zoom: float | Sequence[float] | Array = 1.0,
+) -> Array:
+    """The matrix that zooms, turns about x (pitch), y and z, and takes `source` to `target`."""
+    matrix = np.eye(4)
+    matrix[:3, :3] = Rotation.from_euler("xyz", degrees, degrees=True).as_matrix() * zoom
+    matrix[:3, 3] = np.asarray(target) - matrix[:3, :3] @ np.asarray(source)
+    return matrix
+
+
+def fit_affine(
+    image: Image | Pyramid,
+    basis: Basis,
+    *,
+    starts: Sequence[Array] | None = None,
+    levels: Sequence[float] = (16.0, 8.0),
+    parameters: int | Sequence[int] = 12,
+    prior: Prior | None = None,
+    keep: int = 1,
+    iterations: int = 20,
+    tolerance: float = 0.002,
+) -> AffineFit:
+    """Find the matrix from the basis's world to a 3D image's world. Missing voxels are ignored.
+
+    starts: matrices to try at the first level (see `pose`); by default the identity.
+    levels: the FWHM (mm) that both sides are smoothed to, coarse to fine.
+    parameters: 6, 9 or 12, for all levels or for each. What is not free stays as it started.
+    keep: how many of the best starts go on to the second level; one goes on from there.
+    iterations: the most steps at a level. With 0, the starts are only scored.
+    tolerance: a level ends when a step is under this share of its FWHM.
+    """
+    pyramid = image if isinstance(image, Pyramid) else Pyramid(image)
+    counts = [parameters] * len(levels) if isinstance(parameters, int) else parameters
+    if not set(counts) <= {6, 9, 12}:
+        raise ValueError(f"parameters must be 6, 9 or 12, not {parameters}")
+    matrices = [np.eye(4)] if starts is None else list(starts)
+    for fwhm, count in zip(levels, counts, strict=True):
+        level = _Level(pyramid, basis, fwhm, count, prior)
+        fits = [level.descend(matrix, iterations, tolerance * fwhm) for matrix in matrices]
+        fits.sort(key=lambda fit: -fit.evidence)
+        matrices, keep = [fit.matrix for fit in fits[:keep]], 1
+    return fits[0]
+
+
+class _Pose(NamedTuple):
+    """image point = rotation @ stretch @ (basis point - basis centre) + shift."""
+
+    shift: Array
+    rotation: Array
+    stretch: Array
+
+    @classmethod
+    def of(cls, matrix: Array, centre: Array) -> "_Pose":
+        left, sizes, right = np.linalg.svd(matrix[:3, :3])
+        return cls(matrix[:3, :3] @ centre + matrix[:3, 3], left @ right, right.T * sizes @ right)
+
+    def matrix(self, centre: Array) -> Array:
+        matrix = np.eye(4)
+        matrix[:3, :3] = self.rotation @ self.stretch
+        matrix[:3, 3] = self.shift - matrix[:3, :3] @ centre
+        return matrix
+
+    def moved(self, step: Array) -> "_Pose":
+        half = (step[3:6] @ _TURNS.reshape(3, 9)).reshape(3, 3) / 2
+        turn = np.eye(3) + 2 * (half + half @ half) / (1 + step[3:6] @ step[3:6] / 4)  # Cayley
+        stretch = self.stretch + (step[6:] @ _STRETCHES.reshape(6, 9)).reshape(3, 3)
+        return _Pose(self.shift + step[:3], self.rotation @ turn, stretch)
+
+    def derivatives(self) -> Array:
+        """(12 parameters, 3, 4): how each moves the matrix that acts on centred points."""
+        found = np.zeros((12, 3, 4))
+        found[:3, :, 3] = np.eye(3)
+        found[3:6, :, :3] = self.rotation @ _TURNS @ self.stretch
+        found[6:, :, :3] = self.rotation @ _STRETCHES
+        return found
+
+
+class _State(NamedTuple):
+    fit: AffineFit
+    cost: float
+    gradient: Array
+    hessian: Array
+
+
+class _Level:
+    """The objective at one smoothness."""
+
+    def __init__(
+        self, pyramid: Pyramid, basis: Basis, fwhm: float, free: int, prior: Prior | None
+    ) -> None:
+        self.basis, self.fwhm, self.free = basis, fwhm, free
+        self.samples, self.image = basis.level(fwhm), pyramid.level(fwhm)
+        self.to_voxels = np.linalg.inv(self.image.affine)[:3]
+        self.total = self.samples.weights.sum()
+        self.resels = self.total * basis.sample_volume(fwhm) / fwhm**3
+        self.precision = prior.precision if prior else np.zeros((6, 6))
+        self.expected = np.array([*(prior or Prior()).zooms, 0, 0, 0])
+        self.rows = np.empty((len(self.samples.weights), len(self.samples.channels[0]) + 14))
+
+    def descend(self, matrix: Array, iterations: int, tolerance: float) -> AffineFit:
+        """Gauss-Newton steps, whose length follows the curvature met on the last one."""
+        here = _Pose.of(matrix, self.basis.centre)
+        state, gain, free = self.evaluate(here), 1.0, self.free
+        for _ in range(iterations if state.fit.score else 0):
+            step = np.zeros(12)
+            step[:free] = -gain * np.linalg.solve(
+                state.hessian[:free, :free], state.gradient[:free]
+            )
+            length = np.sqrt(step[:3] @ step[:3] + _RADIUS_MM**2 * step[3:] @ step[3:])
+            if length < tolerance:
+                break
+            shortened = min(1.0, self.fwhm / length)
+            step, gain = step * shortened, gain * shortened
+            there = here.moved(step)
+            trial = self.evaluate(there)
+            if trial.cost < state.cost:
+                slope_left = (trial.gradient @ step) / (state.gradient @ step)
+                gain = min(gain / max(1 - slope_left, 0.5), 4.0)
+                here, state = there, trial
+            else:
+                gain *= 0.35
+        return state.fit
+
+    def evaluate(self, here: _Pose) -> _State:
+        """Everything follows from the Gram matrix of [basis, image derivatives, image]."""
+        centred = self.to_voxels @ here.matrix(np.zeros(3))
+        rows = self.rows[: _fill_rows(self.image.data, centred, *self.samples, self.rows)]
+        gram = rows.T @ rows
+        matrix, weight, k = here.matrix(self.basis.centre), gram[0, 0], len(gram) - 14
+        means = gram[0, 1:] / max(weight, 1e-12)
+        scatter = gram[1:, 1:] - weight * np.outer(means, means)
+        total = scatter[-1, -1]
+        if len(rows) < 4 * len(gram) or total <= 1e-10 * gram[-1, -1] or not scatter[:k].any():
+            return _State(AffineFit(matrix, 0, np.zeros(k + 1), 0), np.inf, means, scatter)
+        mix, left = _project(scatter, k, self.basis.non_negative)
+        residual = max(left[-1, -1], 1e-9 * total)
+        # Normalising the image takes from each derivative the part that only rescales it.
+        normalise = np.vstack([np.eye(12), -scatter[k:-1, -1] / total])
+        chain = normalise @ (self.to_voxels[:, :3] @ here.derivatives()).reshape(12, 12).T
+        gradient = self.resels / residual * chain.T @ left[:, -1]
+        hessian = self.resels / residual * chain.T @ left @ chain
+        deviation = here.stretch[_ROWS, _COLUMNS] - self.expected
+        gradient[6:] += self.precision @ deviation
+        hessian[6:, 6:] += self.precision
+        hessian += np.diag(1e-6 * hessian.diagonal() + 1e-9)
+        cost = self.resels * np.log(residual / total) + deviation @ self.precision @ deviation
+        score = float(np.sqrt(max(1 - residual / total, 0)))
+        mix = np.append(mix, means[-1] - means[:k] @ mix)
+        fit = AffineFit(matrix, score, mix, float(weight / self.total))
+        return _State(fit, cost / 2, gradient, hessian)
+
+
+def solve_mix(gram: Array, moments: Array, non_negative: bool) -> Array:
+    """argmin_c |f - B c|^2 from B'B and B'f. Channels that are empty or alike do no harm."""
+    gram = _ridged(gram)
+    if not non_negative:
+        return np.linalg.solve(gram, moments)
+    lower = np.linalg.cholesky(gram)
+    return np.asarray(nnls(lower.T, np.linalg.solve(lower, moments), maxiter=50 * len(gram))[0])
+
+
+def _ridged(gram: Array) -> Array:
+    return gram + np.diag(1e-9 * np.abs(gram.diagonal()) + 1e-11 * abs(gram.trace()) + 1e-30)
+
+
+def _project(scatter: Array, k: int, non_negative: bool) -> tuple[Array, Array]:
+    """The mix, and the (13, 13) scatter that is left once the channels in use are removed."""
+    mix = solve_mix(scatter[:k, :k], scatter[:k, -1], non_negative)
+    used = np.flatnonzero(mix)
+    cross = scatter[used, k:]
+    explained = cross.T @ np.linalg.solve(_ridged(scatter[used][:, used]), cross)
+    return mix, scatter[k:, k:] - explained
+
+
+@jit(fastmath=True)
+def _fill_rows(
+    image: Array, m: Array, points: Array, weights: Array, channels: Array, rows: Array
+) -> int:
+    """For each covered point, root weight x [1, channels, d image / d m (12), image]."""
+    nx, ny, nz, _ = image.shape
+    used, first = 0, channels.shape[1] + 1
+    for n in range(len(points)):
+        px, py, pz = points[n, 0], points[n, 1], points[n, 2]
+        x = m[0, 0] * px + m[0, 1] * py + m[0, 2] * pz + m[0, 3]
+        y = m[1, 0] * px + m[1, 1] * py + m[1, 2] * pz + m[1, 3]
+        z = m[2, 0] * px + m[2, 1] * py + m[2, 2] * pz + m[2, 3]
+        edge = min(x, y, z, nx - 1 - x, ny - 1 - y, nz - 1 - z, 1.0)
+        if edge <= 0:
+            continue
+        i, j, k = int(x), int(y), int(z)
+        u, v, w = x - i, y - j, z - k
+        value = trust = dx = dy = dz = 0.0
+        for a in range(2):
+            for b in range(2):
+                for c in range(2):
+                    wa, wb, wc = u if a else 1 - u, v if b else 1 - v, w if c else 1 - w
+                    corner = image[i + a, j + b, k + c, 0]
+                    value += wa * wb * wc * corner
+                    trust += wa * wb * wc * image[i + a, j + b, k + c, 1]
+                    dx += (2 * a - 1) * wb * wc * corner
+                    dy += (2 * b - 1) * wa * wc * corner
+                    dz += (2 * c - 1) * wa * wb * corner
+        if trust <= 0:
+            continue
+        root = np.sqrt(weights[n] * trust * edge)
+        rows[used, 0], rows[used, first + 12] = root, root * value
+        for c in range(first - 1):
+            rows[used, 1 + c] = root * channels[n, c]
+        for axis, slope in enumerate((root * dx, root * dy, root * dz)):
+            at = first + 4 * axis
+            rows[used, at], rows[used, at + 1] = slope * px, slope * py
+            rows[used, at + 2], rows[used, at + 3] = slope * pz, slope
+        used += 1
+    return used
