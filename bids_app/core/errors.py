@@ -25,6 +25,9 @@ class Refusal(ValueError):
         super().__init__(message)
         self.code = code
 
+    def __reduce__(self) -> tuple[type, tuple[str, Exit]]:
+        return type(self), (str(self), self.code)
+
 
 def refuse_all(problems: Iterable[str], code: Exit = Exit.BAD_DATA) -> None:
     """Raise one refusal that lists every problem, if there is any."""

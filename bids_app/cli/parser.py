@@ -1,0 +1,196 @@
+"""The command line's grammar. It imports nothing heavy, so that --help is instant."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from bids_app import __version__
+from bids_app.core.errors import Exit, Refusal
+
+MAX_PERMUTATIONS = 100_000
+LEVELS = ("participant", "group")
+PARTICIPANT, GROUP, TRAINING = "participant level", "group level", "group level, training"
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        code = Exit.UNKNOWN_LEVEL if "analysis_level: invalid" in message else Exit.USAGE
+        raise Refusal(f"{message}. See {self.prog} --help.", code)
+
+
+class PrintDescriptor(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        from bids_app.cli.descriptor import descriptor
+
+        print(descriptor(parser))
+        parser.exit()
+
+
+def whole(least: int, most: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most}")
+        return int(text)
+
+    return integer
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="parkdx",
+        usage="parkdx BIDS_DIR OUTPUT_DIR {participant,group} [options]",
+        description="Tell Parkinson's disease, MSA and PSP apart from PET, SPECT, T1w and "
+        "diffusion images. For research use only.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("bids_dir", type=Path, help="a BIDS dataset, raw or derivative")
+    add("output_dir", type=Path, help="where results go; the same folder for both levels")
+    add(
+        "analysis_level",
+        choices=LEVELS,
+        metavar="analysis_level",
+        help="participant extracts features; group evaluates, trains and predicts",
+    )
+    add("-v", "--version", action="version", version=f"parkdx {__version__}")
+    add(
+        "--bids-exec-spec",
+        action=PrintDescriptor,
+        nargs=0,
+        help="print a Boutiques descriptor and exit",
+    )
+    _both_levels(parser.add_argument_group("both levels").add_argument)
+    _participant_level(parser.add_argument_group(PARTICIPANT).add_argument)
+    _group_level(parser.add_argument_group(GROUP).add_argument)
+    _training(parser.add_argument_group(TRAINING).add_argument)
+    return parser
+
+
+def _many(metavar: str, **more: Any) -> dict[str, Any]:
+    return {"nargs": "+", "action": "extend", "metavar": metavar, **more}
+
+
+def _both_levels(add: Callable[..., object]) -> None:
+    add(
+        "--participant-label",
+        "--participant_label",
+        **_many("LABEL"),
+        help="only these participants, with or without sub-, or a file that lists them",
+    )
+    add("--session-label", "--session_label", **_many("LABEL"), help="only these sessions")
+    add(
+        "--bids-filter-file",
+        type=Path,
+        metavar="FILE",
+        help='JSON that chooses among scans, such as {"pet": {"run": 1}}',
+    )
+    add(
+        "--nprocs",
+        "--nthreads",
+        "--n_cpus",
+        "--n-cpus",
+        type=whole(1, 4096),
+        metavar="N",
+        help="worker processes of one thread each (default: the CPUs that this job was given)",
+    )
+    add(
+        "--mem",
+        "--mem_mb",
+        "--mem-mb",
+        metavar="SIZE",
+        help="memory to stay within, such as 8G or 8000 (MB): allows one worker for each 2 GB",
+    )
+    add(
+        "--work-dir",
+        "-w",
+        type=Path,
+        metavar="DIR",
+        help="scratch space, safe to delete between runs (default: OUTPUT_DIR/.work)",
+    )
+    add("--scheduler", metavar="ADDRESS", help="send the work to this Dask scheduler")
+    add("--dry-run", action="store_true", help="list what was found and what is wrong; do no work")
+    add(
+        "--skip-bids-validation",
+        "--skip_bids_validation",
+        "--skip_bids_validator",
+        "--skip-bids-validator",
+        action="store_true",
+        help="accepted for launchers that pass it: parkdx checks only what it uses",
+    )
+    add("--omp-nthreads", type=int, metavar="N", help="accepted likewise: workers use one thread")
+
+
+def _participant_level(add: Callable[..., object]) -> None:
+    add(
+        "--derivatives",
+        "-d",
+        **_many("NAME=PATH"),
+        help="upstream results to use, besides those in BIDS_DIR/derivatives",
+    )
+    add("--fs-subjects-dir", type=Path, metavar="DIR", help="a FreeSurfer subjects folder")
+    add(
+        "--atlas",
+        metavar="NAME_OR_FILE",
+        help="also measure these regions: a TemplateFlow atlas, or a label image with its TSV",
+    )
+    add(
+        "--pet-window",
+        nargs=3,
+        action="append",
+        metavar=("TRACER", "START", "END"),
+        help="the minutes after injection to average; once for each tracer",
+    )
+
+
+def _group_level(add: Callable[..., object]) -> None:
+    add(
+        "--model",
+        type=Path,
+        metavar="MODEL_DIR",
+        help="predict with a saved model; no labels needed",
+    )
+    add("--label-column", metavar="C", help="column of classes (default: diagnosis, then group)")
+    add(
+        "--site-column",
+        metavar="C",
+        help="column that names the scanner (default: site or scanner, then the sidecars)",
+    )
+    add(
+        "--feature-table",
+        **_many("FILE", type=Path),
+        help="your own TSV or CSV: an ID column and numeric columns",
+    )
+    add("--volume-source", metavar="NAME", help="take volumes from this source, such as freesurfer")
+    add("--exclude", type=Path, metavar="FILE", help="participants to leave out, one a line")
+    add(
+        "--max-interval",
+        type=whole(0, 36500),
+        metavar="DAYS",
+        help="join a person's modalities across visits this close (default: 365)",
+    )
+
+
+def _training(add: Callable[..., object]) -> None:
+    add(
+        "--recipe",
+        **_many("NAME_OR_FILE"),
+        help="multimodal (the default), segovia2017, chougar2020, marquand2013, or a TOML file",
+    )
+    add(
+        "--contrast",
+        **_many("A:B+C"),
+        help="classes between colons, labels pooled by + (default: the recipe's)",
+    )
+    add(
+        "--test-cohort",
+        metavar="COLUMN=VALUE",
+        help="hold these people out, and score each final model on them once",
+    )
+    add(
+        "--permutations",
+        type=whole(0, MAX_PERMUTATIONS),
+        metavar="N",
+        help="label permutations of the primary variant (default: the recipe's)",
+    )
+    add("--seed", type=whole(0, 2**63), metavar="N", help="for splits and samplers (default: 0)")

@@ -1,0 +1,81 @@
+"""Decide who still needs measuring, before the scientific stack is imported, and measure them."""
+
+from pathlib import Path
+
+from bids_app.core.caches import source_digest
+from bids_app.core.errors import Exit, Refusal, listing
+from bids_app.core.files import digest, states_of
+from bids_app.core.progress import say
+from bids_app.core.settings import ParticipantOptions, Run
+from bids_app.core.tasks import Runner, Task
+from bids_app.dataset.derivative import describe
+from bids_app.dataset.layout import Index, Person, find_datasets, read_json
+from bids_app.dataset.records import log_folder
+
+
+def run_participants(run: Run, options: ParticipantOptions) -> Exit:
+    index = Index(find_datasets(run.bids_dir, options))
+    people = [index.person(label) for label in _labels(index, run)]
+    receipts = {person.label: _receipt(person, run, options) for person in people}
+    pending = [p for p in people if run.dry_run or not _is_finished(receipts[p.label], run)]
+    if pending:
+        from bids_app.participant.person import measure_person
+        from bids_app.participant.survey import survey
+
+        verdict = survey(pending, run, options, alone=len(pending) == len(people))
+        if run.dry_run:
+            return verdict
+        describe(run)
+        for person in pending:
+            receipts[person.label].unlink(missing_ok=True)
+        tasks = [Task(receipts[p.label], measure_person, (p, run, options)) for p in pending]
+        Runner(run.nprocs, run.scheduler)(tasks, "Participants")
+    return _report(receipts, len(pending), run)
+
+
+def _labels(index: Index, run: Run) -> list[str]:
+    if not index.labels:
+        raise Refusal(
+            f"{run.bids_dir}: no sub-* folders here or in its derivatives. Check BIDS_DIR, or name "
+            "derivatives with -d or --fs-subjects-dir.",
+            Exit.INVALID_BIDS,
+        )
+    if absent := sorted(set(run.selection.participants) - set(index.labels)):
+        raise Refusal(
+            f"--participant-label {listing(absent)}: not in {run.bids_dir}, which has "
+            f"{listing(index.labels)}.",
+            Exit.NOTHING_SELECTED,
+        )
+    return sorted(set(run.selection.participants)) or index.labels
+
+
+def _receipt(person: Person, run: Run, options: ParticipantOptions) -> Path:
+    """The file that marks this person as finished, named for all that their results depend on."""
+    paths = [file.path for file in (*person.files, *person.shared)]
+    if options.atlas and Path(options.atlas).is_file():
+        paths += [Path(options.atlas), *sorted(Path(options.atlas).parent.glob("*.[tc]sv"))]
+    chosen = (run.selection.sessions, run.selection.filters)
+    key = digest(source_digest(), options, chosen, states_of(paths))
+    return log_folder(run.output_dir, person.label) / f"finished-{key}.json"
+
+
+def _is_finished(receipt: Path, run: Run) -> bool:
+    if not receipt.exists():
+        return False
+    content = read_json(receipt)
+    return content["final"] and all((run.output_dir / name).exists() for name in content["files"])
+
+
+def _report(receipts: dict[str, Path], measured: int, run: Run) -> Exit:
+    failures = {label: read_json(path)["failures"] for label, path in receipts.items()}
+    failed = [f"sub-{label}" for label, causes in failures.items() if causes]
+    for causes in failures.values():
+        for cause in causes:
+            say(f"FAILED {cause}")
+    say(
+        f"Participants: {measured} measured, {len(receipts) - measured} already up to date. "
+        f"Their pages are in {run.output_dir}."
+    )
+    if failed:
+        say(f"Failed scans stay out of the group level. See the pages of {listing(failed)}.")
+    return Exit.FAILED if failed else Exit.OK

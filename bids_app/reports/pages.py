@@ -1,0 +1,52 @@
+"""The Jinja environment that every page shares. Users' text is always escaped."""
+
+import base64
+import math
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from bids_app import __version__
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(f"{template}.html.jinja").render(**values)
+
+
+def data_uri(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def number(value: Any) -> str:
+    """A table cell: three significant digits, whole thousands, and n/a for what is missing."""
+    if isinstance(value, str):
+        return value
+    if value is None or math.isnan(value):
+        return "n/a"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
+def percent(value: float) -> str:
+    return "n/a" if math.isnan(value) else f"{100 * value:.0f}%"
+
+
+def words(name: str) -> str:
+    return name.replace("aal_", "AAL ").replace("_", " ")
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("bids_app.reports"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters.update(number=number, percent=percent, words=words)
+    environment.globals["version"] = __version__
+    return environment

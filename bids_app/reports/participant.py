@@ -1,0 +1,44 @@
+"""One participant's page: whether each scan worked, its overlays, and its numbers."""
+
+from pathlib import Path
+from typing import Any
+
+from bids_app.core.extraction import Measure
+from bids_app.dataset.outputs import read_features
+from bids_app.dataset.records import Record, Result
+from bids_app.reports.pages import data_uri, render
+
+_MODALITIES = {"pet": "PET", "spect": "SPECT", "anat": "Anatomy", "dwi": "Diffusion"}
+_HEADLINE = ("sbr", "volume", "fa", "md")
+
+
+def participant_page(label: str, records: list[Record], output: Path) -> str:
+    scans = [
+        {
+            "record": record,
+            "modality": _MODALITIES.get(record.datatype, record.datatype),
+            "results": [_result(result, output) for result in record.results],
+        }
+        for record in records
+    ]
+    return render("participant", label=label, scans=scans)
+
+
+def _result(result: Result, output: Path) -> dict[str, Any]:
+    measures = read_features(output / result.features) if result.features else []
+    figures = [
+        (data_uri((output / name).read_bytes(), "jpeg"), caption)
+        for name, caption in result.figures.items()
+    ]
+    return {"result": result, "figures": figures, "tables": _tables(measures)}
+
+
+def _tables(measures: list[Measure]) -> list[dict[str, Any]]:
+    """One table a measure, with a row for each region and a column for each side."""
+    tables: dict[str, dict[str, Any]] = {}
+    for region, side, measure, value, unit in measures:
+        table = tables.setdefault(
+            measure, {"measure": measure, "unit": unit, "open": measure in _HEADLINE, "rows": {}}
+        )
+        table["rows"].setdefault(region, {})[side] = value
+    return sorted(tables.values(), key=lambda table: not table["open"])
