@@ -1,0 +1,37 @@
+"""Simulated inputs for the learners, with overlapping classes."""
+
+import numpy as np
+from scipy.ndimage import gaussian_filter
+
+
+def labels(n, shares, rng):
+    edges = np.cumsum(shares) / np.sum(shares)
+    return rng.permutation(np.searchsorted(edges, (np.arange(n) + 0.5) / n))
+
+
+def table(n, columns, shares=(3, 2), seed=0, effect=0.45):
+    """Standardised features that share three factors, as regional volumes do."""
+    rng = np.random.default_rng(seed)
+    y = labels(n, shares, rng)
+    X = rng.normal(size=(n, 3)) @ rng.normal(0, 0.55, (3, columns)) + rng.normal(size=(n, columns))
+    X += rng.normal(0, effect * np.sqrt(13 / columns), (len(shares), columns))[y]
+    return (X - X.mean(axis=0)) / X.std(axis=0), y
+
+
+def regions(n, shares=(39, 48), seed=0, sides=(10, 10, 7, 10, 13), effect=0.7):
+    """(X, y, groups): cubes of 2 mm voxels, smooth to 8 mm, whose levels vary together.
+
+    A class shifts each region's level and pattern. As in the pipeline, each region is then
+    given as exact coordinates in at most n columns.
+    """
+    rng = np.random.default_rng(seed)
+    y, level, blocks = labels(n, shares, rng), rng.normal(size=(n, 1)), []
+    for side in sides:
+        noise = rng.normal(size=(n + len(shares), side, side, side))
+        fields = gaussian_filter(noise, (0, 1.7, 1.7, 1.7)).reshape(len(noise), -1)
+        fields /= fields.std()
+        shift = 0.15 * fields[n:] + 0.5 * rng.normal(size=(len(shares), 1))
+        voxels = 5 + fields[:n] + 0.7 * level + 0.5 * rng.normal(size=(n, 1)) + effect * shift[y]
+        blocks.append(np.linalg.qr(voxels.T, mode="r").T)
+    groups = [group for group, block in enumerate(blocks) for _ in range(block.shape[1])]
+    return np.hstack(blocks), y, groups
