@@ -1,0 +1,131 @@
+"""Find a person's T1w scans, and the tissue maps that another tool made of them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bids_app.core.errors import Refusal
+from bids_app.core.extraction import Source
+from bids_app.core.images import Image
+from bids_app.core.settings import ParticipantOptions
+from bids_app.dataset.images import count_frames, load_image, open_image
+from bids_app.dataset.layout import RAW, File, Person
+from bids_app.dataset.tissue_maps import TissueMaps, acquisition, find_tissue_maps
+from bids_app.features.anatomy import Structural
+
+_NATIVE_SPACES = (None, "T1w", "ACPC")
+_T1W_CONTRAST = np.float32([0.7, 1.0, 0.3])
+
+
+@dataclass(frozen=True)
+class _Scan:
+    """At least one of the two is present."""
+
+    image: File | None
+    maps: TissueMaps | None
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return (*([self.image] if self.image else ()), *(self.maps.files if self.maps else ()))
+
+    def check(self) -> None:
+        for file in self.files:
+            open_image(file.path)
+        if self.image and (frames := count_frames(self.image.path)) > 1:
+            raise Refusal(
+                f"{self.image.path}: expected one volume, and found {frames}. Combine the echoes "
+                "or repeats, or keep one."
+            )
+
+    def read(self) -> Structural:
+        self.check()
+        image = load_image(self.image.path) if self.image else None
+        if self.maps is None:
+            assert image
+            return Structural(image)
+        tissues, tool = self.maps.read(), self.maps.tool
+        notes = [f"Tissue maps are from {tool} ({self.maps.files[0].path.name})."]
+        if image is None:
+            notes.append("There is no T1w scan, so the warp rests on the tissue maps alone.")
+            painted = Image(tissues.data @ _T1W_CONTRAST, tissues.affine)
+            return Structural(painted, tissues, tool, synthetic=True, notes=notes)
+        return Structural(image, tissues, tool, notes=notes)
+
+
+def find(person: Person, options: ParticipantOptions) -> list[Source[Structural]]:
+    """One source for each raw scan; for a visit with none, a preprocessed scan or tissue maps."""
+
+    def was_merely_found(file: File) -> bool:
+        return file.dataset not in options.derivatives
+
+    all_maps = sorted(find_tissue_maps(person), key=lambda maps: was_merely_found(maps.files[0]))
+    images = [file for file in person.files if _is_t1w(file)]
+    raw = [f for f in images if f.dataset == RAW and f.entities.get("desc") != "preproc"]
+    preprocessed = [file for file in images if file.entities.get("desc") == "preproc"]
+    preprocessed.sort(key=lambda file: ("space" in file.entities, was_merely_found(file)))
+
+    scans = [_Scan(file, _maps_of(file, raw, all_maps)) for file in raw]
+    for fallbacks in (
+        [_Scan(file, _maps_beside(file, all_maps)) for file in preprocessed],
+        [_Scan(None, maps) for maps in all_maps],
+    ):
+        for scan in fallbacks:
+            if not any(_displaces(other, scan) for other in scans):
+                scans.append(scan)
+    return [_source(scan, person) for scan in scans]
+
+
+def _is_t1w(file: File) -> bool:
+    return (
+        file.is_image
+        and file.suffix == "T1w"
+        and file.stem.startswith("sub-")
+        and file.entities.get("space") in _NATIVE_SPACES
+        and file.entities.get("part", "mag") == "mag"
+    )
+
+
+def _maps_of(image: File, raw: list[File], all_maps: list[TissueMaps]) -> TissueMaps | None:
+    """The maps that name this scan and no other. Those of an average fit none of its scans."""
+    for maps in all_maps:
+        named = acquisition(maps.files[0])
+        same = [file for file in raw if acquisition(file) == named]
+        if (same or [f for f in raw if named.items() <= acquisition(f).items()]) == [image]:
+            return maps
+    return None
+
+
+def _maps_beside(image: File, all_maps: list[TissueMaps]) -> TissueMaps | None:
+    if "space" in image.entities:
+        return None
+    return _maps_of(image, [image], [m for m in all_maps if m.files[0].root == image.root])
+
+
+def _displaces(kept: _Scan, fallback: _Scan) -> bool:
+    """Whether a visit is already served, unless by another run from the same folder."""
+    first, second = kept.files[0], fallback.files[0]
+    if first.path.parent == second.path.parent and bool(kept.image) == bool(fallback.image):
+        same_kind = first.entities.get("desc") == second.entities.get("desc")
+        return not same_kind or acquisition(first) == acquisition(second)
+    visits = first.entities.get("ses"), second.entities.get("ses")
+    is_merged = visits[1] is None or "-" in visits[1]
+    return is_merged or visits[0] == visits[1]
+
+
+def _source(scan: _Scan, person: Person) -> Source[Structural]:
+    main = scan.files[0]
+    is_raw = main.dataset == RAW and scan.image and main.entities.get("desc") != "preproc"
+    entities = {key: value.replace("-", "") for key, value in acquisition(main).items()}
+    origin = RAW if is_raw else scan.maps.tool if scan.maps else main.dataset
+    files = tuple(file.path for file in scan.files)
+    source = Source("anat", entities, origin, files, scan.read, scan.check)
+    try:
+        metadata = person.metadata(main)
+    except Refusal as error:
+        refusal = error
+
+        def refuse() -> Structural:
+            raise refusal
+
+        return replace(source, read=refuse, check=refuse)
+    return replace(source, files=(*files, *person.inherited(main)), metadata=metadata)

@@ -1,0 +1,146 @@
+"""The affine position of a T1w head, and a copy of the scan that is quick to sample there."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+from nibabel.affines import apply_affine
+
+from bids_app import reference
+from bids_app.core.images import Array, Grid, Image
+from bids_app.imaging.affine import Basis, Prior, Pyramid, centre_of_mass, fit_affine, pose
+from bids_app.imaging.resampling import coarsen, resample, smooth
+from bids_app.imaging.separable import gaussian, lanczos, regrid
+
+# The template is larger than the average head.
+_SIZE = Prior(zooms=(0.9, 0.9, 0.87))
+_ZOOMS = (0.84, 0.96)
+_LARGEST_BRAIN_MM3 = 2.6e6
+_PITCHES = (0.0, -25.0, 25.0)
+_HEIGHTS = (0.0, 25.0, 50.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """`matrix` takes the template's world to the scan's."""
+
+    matrix: Array
+    stripped: bool
+    score: float
+
+    @property
+    def zooms(self) -> Array:
+        return np.linalg.norm(self.matrix[:3, :3], axis=0)
+
+
+class _Bases(NamedTuple):
+    head: Basis
+    brain: Basis
+    rim: Basis
+    interior: Basis
+
+
+def place_head(scan: Image) -> Placement:
+    """Fit the outline from several starts, refine each on the brain, and keep the best.
+
+    An outline alone cannot tell a head from a large skull-stripped brain, so the choice is made
+    by what lies inside.
+    """
+    small = _thumbnail(scan)
+    bases, outline = _bases(), Pyramid(small)
+    rivals = [(bases.head, Pyramid(without_padding(small)))]
+    if np.count_nonzero(small.data > 0.1) * small.grid.voxel_volume < _LARGEST_BRAIN_MM3:
+        rivals.append((bases.brain, outline))
+    middle = centre_of_mass(small)
+    placements = []
+    for (basis, detail), zoom in product(rivals, _ZOOMS):
+        starts = [
+            pose(bases.rim.centre, middle + np.array([0, 0, height]), (pitch, 0, 0), zoom)
+            for pitch, height in product(_PITCHES, _HEIGHTS if basis is bases.head else (0,))
+        ]
+        fit = fit_affine(
+            outline, basis, starts=starts, levels=(20, 12), parameters=(6, 12), prior=_SIZE, keep=2
+        )
+        fit = fit_affine(detail, bases.rim, starts=[fit.matrix], levels=(8,), prior=_SIZE)
+        inside = fit_affine(detail, bases.interior, starts=[fit.matrix], levels=(8,), iterations=0)
+        placements.append((inside.evidence, Placement(fit.matrix, False, inside.score)))
+    _, best = max(placements, key=itemgetter(0))
+    return replace(best, stripped=_is_stripped(small, best.matrix))
+
+
+def _is_stripped(small: Image, matrix: Array) -> bool:
+    """Whether most of the place where the scalp should be is empty."""
+    grid = reference.grid(6.0)
+    values = resample(small, grid, matrix).data[reference.tissues(grid).data[..., 4] > 0.5]
+    return bool(np.sum(values < 0.02) >= 0.7 * np.isfinite(values).sum())
+
+
+def _thumbnail(scan: Image) -> Image:
+    """2.5 mm voxels from 0 to 1, capped because fat and vessels can far outshine the brain."""
+    small, _ = coarsen(scan, 2.5, 2.5)
+    ceiling = np.percentile(small.data[small.data >= small.data.mean()], 95)
+    return Image((small.data / max(float(ceiling), 1e-30)).clip(0, 1), small.affine)
+
+
+@cache
+def _bases() -> _Bases:
+    grid = reference.head_grid(3.0)
+    brain, head = (
+        regrid(image.data, image.grid, grid) for image in (reference.brain(), reference.head())
+    )
+    nearness = smooth(reference.intracranial(grid), 30.0).data
+
+    def basis(data: Array, least: float) -> Basis:
+        weights = Image((nearness > least).astype(np.float32), grid.affine)
+        return Basis(Image(data, grid.affine), weights, non_negative=True)
+
+    both = np.stack([brain, head - brain], axis=-1)
+    return _Bases(basis(head, 0.02), basis(brain, 0.02), basis(both, 0.3), basis(brain, 0.8))
+
+
+def without_padding(scan: Image) -> Image:
+    """Mark solid blocks of zeros as missing. Scattered zeros are dark bone or air."""
+    empty = (scan.data == 0) | np.isnan(scan.data)
+    solid = regrid(empty, scan.grid, scan.grid, gaussian, 3.0) > 0.45
+    return Image(np.where(empty & solid, np.float32(np.nan), scan.data), scan.affine)
+
+
+def brain_box(grid: Grid, matrix: Array, margin: float) -> tuple[slice, ...]:
+    """The voxels of `grid` within `margin` mm of the box round the placed intracranial space."""
+    inside = reference.intracranial(reference.grid(6.0))
+    to_voxels = np.linalg.inv(grid.affine) @ matrix @ inside.affine
+    voxels = apply_affine(to_voxels, np.argwhere(inside.data > 0.1))
+    reach, shape = margin / grid.spacing, np.array(grid.shape)
+    first = np.clip(voxels.min(axis=0) - reach, 0, shape - 2).astype(int)
+    last = np.clip(voxels.max(axis=0) + reach + 1, first + 2, shape).astype(int)
+    return tuple(map(slice, first, last))
+
+
+def cropped(image: Image, box: tuple[slice, ...]) -> Image:
+    affine = image.affine.copy()
+    affine[:3, 3] = apply_affine(image.affine, [edge.start for edge in box])
+    return Image(image.data[box], affine)
+
+
+def band_limited(image: Image, resolution: float) -> Image:
+    """A 3D image with no detail under `resolution` mm, in voxels two thirds of that size.
+
+    Windowed-sinc resampling along the scan's own axes makes later trilinear sampling nearly
+    independent of where the voxels fell. A rim of NaN marks the end of the field of view.
+    """
+    source = image.grid
+    steps = resolution / 1.5 / source.spacing
+    shape = tuple(int(n) for n in np.ceil(np.array(source.shape) / steps))
+    affine = np.diag([*steps, 1.0])
+    affine[:3, 3] = (steps - 1) / 2
+    target = Grid(shape, source.affine @ affine)
+    missing = np.isnan(image.data)
+    data = regrid(np.where(missing, 0, image.data), source, target, lanczos, resolution)
+    if missing.any():
+        data[regrid(missing, source, target) > 0.3] = np.nan
+    shift = np.eye(4)
+    shift[:3, 3] = -1
+    return Image(np.pad(data, 1, constant_values=np.nan), target.affine @ shift)
