@@ -1,0 +1,70 @@
+"""Honest confidence from held-out predictions: a temperature, and conformal sets."""
+
+import numpy as np
+
+from bids_app.learning.base import class_weights, softmax
+
+TEMPERATURE_PRIOR = 5.0  # the precision of log(temperature) about 0
+
+
+def fit_temperature(scores: np.ndarray, y: np.ndarray) -> float:
+    """What to divide held-out log-likelihoods (n, k) by, for the least class-balanced log loss.
+
+    It is never below 1: a few easy cases are no ground for more confidence than the model's own.
+    """
+    weights = class_weights("balanced", y, np.arange(scores.shape[1]))[y]
+    margins = scores - scores[np.arange(len(y)), y, None]
+    level = 0.0
+    for _ in range(30):
+        scaled = margins * np.exp(-level)
+        weighted = softmax(scaled) * scaled
+        mean = weighted.sum(axis=1)
+        descent = weights @ mean - TEMPERATURE_PRIOR * level
+        curvature = weights @ ((weighted * scaled).sum(axis=1) - mean**2) + TEMPERATURE_PRIOR
+        step = max(min(descent / (curvature + max(weights @ mean, 0)), 1.0), -level)
+        level += step
+        if abs(step) < 1e-4:
+            break
+    return float(np.exp(level))
+
+
+def fewest_cases(coverage: float) -> int:
+    """How many held-out cases a class needs before it can ever be left out of a set."""
+    return int(np.ceil(coverage / (1 - coverage) - 1e-9))
+
+
+def conformal_thresholds(probabilities: np.ndarray, y: np.ndarray, coverage: float) -> np.ndarray:
+    """(k,): the probability that a share `coverage` of a class's new cases reach, or more.
+
+    It is the floor((n + 1)(1 - coverage))-th lowest among the class's n held-out cases, and 0
+    when there are too few.
+    """
+    thresholds = np.zeros(probabilities.shape[1])
+    for label in range(len(thresholds)):
+        own = np.sort(probabilities[y == label, label])
+        if rank := min(int((len(own) + 1) * (1 - coverage) + 1e-9), len(own)):
+            thresholds[label] = own[rank - 1]
+    return thresholds
+
+
+def conformal_sets(
+    probabilities: np.ndarray, thresholds: np.ndarray, coverage: float
+) -> np.ndarray:
+    """(n, k): the classes that reach their threshold, and always the most probable one.
+
+    A case that reaches no class's threshold is less clear than the training cases were. It gets
+    the most probable classes, until they hold `coverage` of the probability.
+    """
+    sets = probabilities >= thresholds
+    above = probabilities[:, None, :] > probabilities[:, :, None]
+    ahead = (above * probabilities[:, None, :]).sum(axis=2)
+    unclear = ~(sets & (thresholds > 0)).any(axis=1, keepdims=True)
+    return sets | (ahead == 0) | (unclear & (ahead < coverage))
+
+
+def calibration_error(probabilities: np.ndarray, y: np.ndarray, bins: int = 10) -> float:
+    """The mean gap between the top probability and how often it is right, over equal bins."""
+    confidence = probabilities.max(axis=1)
+    gaps = confidence - (probabilities.argmax(axis=1) == y)
+    where = np.minimum(confidence * bins, bins - 1).astype(int)
+    return float(np.abs(np.bincount(where, gaps)).sum() / len(y))

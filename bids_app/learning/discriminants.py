@@ -1,0 +1,115 @@
+"""One modality's discriminant scores: learned from the people who have it, read for anyone.
+
+Classes are coded as k - 1 numbers of mean 0 and unit covariance, and regressed on the columns.
+The fitted values span the same space as regularised linear discriminant analysis.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bids_app.learning.gaps import expected_cells, shrunk_correlation, without_cells
+from bids_app.learning.relevance import relevance_regression
+
+TINY = 1e-9
+
+
+@dataclass(frozen=True)
+class Discriminant:
+    """Scores are `z @ coef`, for standardised columns z in blocks that start at `edges`.
+
+    `coef` is (p, q). `shares` (blocks, q) says how much of each score a block supplies.
+    `correlation` (p, p) relates the columns, or is empty when gaps are not to be modelled.
+    """
+
+    coef: np.ndarray
+    edges: np.ndarray
+    shares: np.ndarray
+    correlation: np.ndarray
+
+    def read(self, Z: np.ndarray, empty: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each block's (n, q, blocks) part of the scores, and the (n, q) variance retained.
+
+        Sums run along rows, not through BLAS, so that a row's numbers do not depend on others.
+        """
+        parts = np.add.reduceat(Z[:, None, :] * self.coef.T.copy(), self.edges[:-1], axis=2)
+        rows, coef, retained = self.restate(empty)
+        if len(rows):
+            terms = np.ascontiguousarray(Z[rows, None, :] * coef.mT)
+            parts[rows] = np.add.reduceat(terms, self.edges[:-1], axis=2)
+        return parts, retained
+
+    def restate(self, empty: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows whose gaps change `coef`, their own coef, and every row's retained share."""
+        has = ~empty.all(axis=1)
+        retained = np.repeat(has[:, None].astype(float), self.coef.shape[1], axis=1)
+        rows = np.flatnonzero(has & empty.any(axis=1))
+        if len(rows) and self.correlation.size:
+            coef, lost = without_cells(self.coef, empty[rows], np.linalg.inv(self.correlation))
+            whole = (self.coef * (self.correlation @ self.coef)).sum(axis=0)
+            retained[rows] = np.clip(1 - lost / (whole + TINY), TINY, 1)
+            return rows, coef, retained
+        if len(rows):
+            kept = self.presence(empty[rows])[:, None, :] * self.shares.T.copy()
+            retained[rows] = np.clip(kept.sum(axis=2), TINY, 1)
+        return rows[:0], self.coef, retained
+
+    def presence(self, empty: np.ndarray) -> np.ndarray:
+        """(n, blocks): the fraction of each block's cells that a row has."""
+        return np.add.reduceat(~empty, self.edges[:-1], axis=1, dtype=float) / np.diff(self.edges)
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A discriminant whose held-out `scores` (n, q) have unit variance in a complete row.
+
+    `codes` is (k, q). `claimed` (q,) is the correlation between score and code that the model's
+    own predictions imply. `shift` (p,) is what the columns must lose to be centred.
+    """
+
+    discriminant: Discriminant
+    codes: np.ndarray
+    scores: np.ndarray
+    retained: np.ndarray
+    claimed: np.ndarray
+    shift: np.ndarray
+
+
+def train_discriminant(
+    Z: np.ndarray,
+    empty: np.ndarray,
+    y: np.ndarray,
+    n_classes: int,
+    edges: np.ndarray,
+    trained: np.ndarray,
+    model_gaps: bool,
+) -> Trained:
+    """Fit on standardised `Z` (0 in gaps), which is overwritten. `trained` is (folds, n)."""
+    correlation = shrunk_correlation(Z) if model_gaps else np.empty((0, 0))
+    if model_gaps and empty.any():
+        Z = expected_cells(Z, empty, np.linalg.inv(correlation))
+    shift = Z.mean(axis=0)
+    Z -= shift
+    codes = class_codes(np.bincount(y, minlength=n_classes))
+    fit = relevance_regression(Z, codes[y], edges, trained)
+    moments = Z.T @ codes[y]
+    axes = np.linalg.eigh(moments.T @ fit.coef)[1][:, ::-1]  # uncorrelated, the strongest first
+    coef, scores = fit.coef @ axes, fit.held_out @ axes
+    shares = np.maximum(np.add.reduceat(coef * (moments @ axes), edges[:-1]), TINY)
+    shares /= shares.sum(axis=0)
+    retained = Discriminant(coef, edges, shares, correlation).restate(empty)[2]
+    spread = np.sqrt((scores**2).sum(axis=0) / retained.sum(axis=0)) + TINY
+    discriminant = Discriminant(coef / spread, edges, shares, correlation)
+    return Trained(discriminant, codes @ axes, scores / spread, retained, spread, shift)
+
+
+def class_codes(counts: np.ndarray) -> np.ndarray:
+    """(k, classes present - 1) Helmert codes, of mean 0 and unit covariance over the people."""
+    present = np.flatnonzero(counts)
+    share = counts[present] / counts.sum()
+    before = np.cumsum(share)
+    codes = np.zeros((len(counts), len(present) - 1))
+    for j in range(1, len(present)):
+        codes[present[:j], j - 1] = -np.sqrt(share[j] / (before[j - 1] * before[j]))
+        codes[present[j], j - 1] = np.sqrt(before[j - 1] / (share[j] * before[j]))
+    return codes

@@ -1,0 +1,95 @@
+"""Join the modalities' scores into one log-likelihood for each class.
+
+A score of unit variance that correlates r with its class code t is taken to be N(r t, 1 - r^2)
+in that class. Gaps that retain a share f of its variance turn r into r sqrt(f), so a missing
+modality (f = 0) drops out of every class alike. Scores are (n, modalities, q).
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bids_app.learning.gaps import shrunk_correlation
+
+# The prior on held-out correlation over claimed correlation: its mean, and the SD of the part
+# common to all scores, common to a modality's, and a score's own.
+SLOPE, SLOPE_SD = 0.7, (0.5, 0.5, 0.1)
+LEAST_SLOPE = 0.02  # a score with no proven worth still breaks ties
+HIGHEST = 0.995
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """`strength` (modalities, q) is r, and `codes` (modalities, q, k) is t.
+
+    `dependence` is the within-class correlation of all the scores, which keeps two modalities
+    that measure one thing from counting twice.
+    """
+
+    strength: np.ndarray
+    codes: np.ndarray
+    dependence: np.ndarray
+
+    def terms(self, scores: np.ndarray, retained: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's (n, modalities, q, k) slopes and offsets, to be summed by `class_scores`."""
+        gain, means = _unit_noise(self.strength, self.codes, retained)
+        n, k = len(scores), self.codes.shape[2]
+        root = np.sqrt(retained).reshape(n, -1)
+        noise = self.dependence * root[:, :, None] * root[:, None, :]
+        np.einsum("nii->ni", noise)[:] = 1
+        weights = np.linalg.solve(noise, means.reshape(n, -1, k)).reshape(means.shape)
+        offsets = self._unseen_classes(gain * scores, means) - weights * means / 2
+        return weights * gain[..., None], offsets
+
+    def class_scores(self, scores: np.ndarray, retained: np.ndarray) -> np.ndarray:
+        """(n, k) log-likelihoods, up to a constant in each row."""
+        slopes, offsets = self.terms(scores, retained)
+        terms = slopes * scores[..., None] + offsets
+        return terms.reshape(len(terms), -1, terms.shape[3]).sum(axis=1)
+
+    def _unseen_classes(self, whitened: np.ndarray, means: np.ndarray) -> np.ndarray:
+        """Give a class that never had a modality the mean likelihood of those that did.
+
+        The modality then says nothing for or against it. The term rides on the first score.
+        """
+        extra = np.zeros(means.shape)
+        for m, seen in enumerate(self.codes.any(axis=1)):
+            if seen.any() and not seen.all():
+                alone = (means[:, m] * (whitened[:, m, :, None] - means[:, m] / 2)).sum(axis=1)
+                mean = np.logaddexp.reduce(alone[:, seen], axis=1) - np.log(seen.sum())
+                extra[:, m, 0, ~seen] = mean[:, None]
+        return extra
+
+
+def fit_fusion(
+    scores: np.ndarray, retained: np.ndarray, y: np.ndarray, codes: np.ndarray, claimed: np.ndarray
+) -> Fusion:
+    """Learn from held-out scores. `claimed` (modalities, q) is 0 where there is no score."""
+    people = np.maximum(retained.sum(axis=0), 1)
+    observed = (scores * np.moveaxis(codes, 2, 0)[y]).sum(axis=0) / people
+    strength = _believed(observed, np.minimum(claimed, HIGHEST), people)
+    strength /= np.sqrt(1 + (codes.shape[2] + 1) / people)  # the means and spread are estimates
+    gain, means = _unit_noise(strength, codes, retained)
+    residuals = gain * scores - means[np.arange(len(y)), :, :, y]
+    return Fusion(strength, codes, shrunk_correlation(residuals.reshape(len(y), -1)))
+
+
+def _believed(observed: np.ndarray, claimed: np.ndarray, people: np.ndarray) -> np.ndarray:
+    """The posterior mean of each correlation. In a small cohort the observed one is noisy."""
+    n_modalities, q = claimed.shape
+    modality = np.repeat(np.arange(n_modalities), q)
+    common, shared, own = np.square(SLOPE_SD)
+    slopes = common + shared * (modality[:, None] == modality) + own * np.eye(len(modality))
+    prior = slopes * np.outer(claimed, claimed)
+    noise = 2 * (1 - np.clip(observed, 0, HIGHEST) ** 2) ** 2 / people
+    surprise = np.linalg.solve(prior + np.diag(noise.ravel()), (observed - SLOPE * claimed).ravel())
+    mean = SLOPE * claimed + (prior @ surprise).reshape(claimed.shape)
+    return np.clip(mean, LEAST_SLOPE * claimed, HIGHEST)
+
+
+def _unit_noise(
+    strength: np.ndarray, codes: np.ndarray, retained: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The gain that gives each score unit variance within a class, and then its class means."""
+    gain = (retained > 0) / np.sqrt(np.maximum(retained, 1e-300) * (1 - strength**2 * retained))
+    return gain, (gain * strength * retained)[..., None] * codes

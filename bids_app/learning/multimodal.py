@@ -1,0 +1,259 @@
+"""One classifier over every modality that a person has."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.utils.validation import validate_data
+
+from bids_app.learning.base import Learner, ScoringLearner, positive_numbers, softmax
+from bids_app.learning.calibration import conformal_sets, conformal_thresholds, fit_temperature
+from bids_app.learning.columns import (
+    WITH_GAPS,
+    AllowsGaps,
+    Layout,
+    centre_and_scale,
+    checked,
+    fences,
+)
+from bids_app.learning.discriminants import Discriminant, Trained, train_discriminant
+from bids_app.learning.fusion import Fusion, fit_fusion
+from bids_app.learning.search import Folds, inner_splits
+
+FEWEST_MEMBERS = 3  # a modality speaks about a class once this many of its members have it
+MOST_RELATED = 512  # a wider modality's empty cells take the mean
+CHUNK = 256  # rows predicted at a time
+
+
+class MultimodalClassifier(AllowsGaps, ScoringLearner):
+    """A Bayesian linear discriminant for each modality, joined by their held-out scores.
+
+    X is in raw units, with NaN for gaps.
+
+    Parameters
+    ----------
+    groups : each column's block (one modality and region), from 0. None is one block.
+    modalities : each block's modality, from 0. None is one modality.
+    rotated : for each block, whether it holds voxel coordinates, to be scaled only as a whole.
+    priors : "equal", "training", or a weight for each class in sorted order.
+    coverage : the share of each class that `predict_set` is to cover.
+    cv, random_state : the folds in which block weights are relearned for held-out scores.
+
+    Attributes
+    ----------
+    block_weights_ : (blocks,) shares of the separation between classes. They sum to 1, or to 0.
+    priors_ : (k,) the class priors that the probabilities assume.
+    calibration_counts_ : (k,) the held-out cases behind each of `thresholds_`.
+    classes_seen_ : (modalities, k) the classes that each modality can speak about.
+    centre_, scale_, projection_ : a rotated block counts only through
+        `(X - centre_) / scale_ @ projection_`, which is (n, k - 1).
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[int] | None = None,
+        modalities: Sequence[int] | None = None,
+        rotated: Sequence[bool] | None = None,
+        priors: str | Sequence[float] = "equal",
+        coverage: float = 0.9,
+        cv: Folds = 3,
+        random_state: int = 0,
+    ) -> None:
+        self.groups = groups
+        self.modalities = modalities
+        self.rotated = rotated
+        self.priors = priors
+        self.coverage = coverage
+        self.cv = cv
+        self.random_state = random_state
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Learn each modality's scores, how to join them, and how far to trust the result."""
+        table, labels = self._training_data(X, y)
+        if not 0 < self.coverage < 1:
+            raise ValueError(f"coverage must lie between 0 and 1, not {self.coverage!r}.")
+        self.priors_ = _priors(self.priors, np.bincount(labels))
+        layout = self._layout()
+        empty = self._fit_scaling(table, layout)
+        scores, retained, codes, claimed = self._fit_modalities(table, empty, labels, layout)
+        fusion = fit_fusion(scores, retained, labels, codes, claimed)
+        self.strength_, self.codes_, self.dependence_ = fusion.strength, codes, fusion.dependence
+        self.classes_seen_ = codes.any(axis=1)
+        self.block_weights_ = self._block_weights(layout)
+        self._calibrate(fusion.class_scores(scores, retained), retained.any(axis=(1, 2)), labels)
+        self.best_params_: dict[str, Any] = {}
+        return self
+
+    def predict_set(self, X: ArrayLike) -> np.ndarray:
+        """(n, k) bool: the classes that cannot be ruled out; all, for a row with no evidence."""
+        probabilities = self.predict_proba(X)
+        blank = np.abs(probabilities - self.priors_).max(axis=1, keepdims=True) < 1e-12
+        return conformal_sets(probabilities, self.thresholds_, self.coverage) | blank
+
+    def explain(self, X: ArrayLike) -> np.ndarray:
+        """(n, blocks, k) log-odds that each block adds to each class, against the classes' mean.
+
+        `softmax(explain(X).sum(axis=1) + log(priors_))` is `predict_proba(X)`. A block that a
+        person lacks adds exactly 0.
+        """
+        return _in_chunks(self._contributions, self._test_data(X))
+
+    def _training_data(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+        X, y = validate_data(self, X, y, **WITH_GAPS)
+        blank = Learner()  # it codes the labels, but allows no gaps
+        labels = blank._training_data(np.zeros((len(y), 1)), y)[1]
+        self.classes_ = blank.classes_
+        return X, labels
+
+    def _test_data(self, X: Any) -> np.ndarray:
+        return checked(self, X)
+
+    def _layout(self) -> Layout:
+        return Layout.of(self.n_features_in_, self.groups, self.modalities, self.rotated)
+
+    def _fit_scaling(self, X: np.ndarray, layout: Layout) -> np.ndarray:
+        empty = layout.empty_cells(X)
+        plain = ~layout.rotated[layout.block]
+        self.limits_ = np.repeat([[-np.finfo(float).max], [np.finfo(float).max]], len(plain), 1)
+        self.limits_[:, plain] = fences(X[:, plain])
+        self.centre_, self.scale_ = centre_and_scale(np.clip(X, *self.limits_), empty, layout)
+        return empty
+
+    def _standardised(self, X: np.ndarray, empty: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        Z = X.take(columns, axis=1)
+        np.clip(Z, *self.limits_[:, columns], out=Z)
+        Z -= self.centre_[columns]
+        Z /= self.scale_[columns]
+        Z[empty] = 0
+        return Z
+
+    def _fit_modalities(
+        self, X: np.ndarray, empty: np.ndarray, y: np.ndarray, layout: Layout
+    ) -> tuple[np.ndarray, ...]:
+        """Store each discriminant. Returns what `fit_fusion` needs, padded to k - 1 scores."""
+        k = len(self.classes_)
+        shape = (layout.n_modalities, k - 1)
+        scores, retained = np.zeros((2, len(y), *shape))
+        codes, claimed = np.zeros((*shape, k)), np.zeros(shape)
+        self.projection_ = np.zeros((X.shape[1], k - 1))
+        self.shares_ = np.zeros((len(layout.modality), k - 1))
+        correlations = [np.empty(0)]
+        for m, columns, rows, fit in self._trained(X, empty, y, layout):
+            q = len(fit.claimed)
+            scores[rows, m, :q], retained[rows, m, :q] = fit.scores, fit.retained
+            codes[m, :q], claimed[m, :q] = fit.codes.T, fit.claimed
+            self.centre_[columns] += fit.shift * self.scale_[columns]
+            self.projection_[columns, :q] = fit.discriminant.coef
+            self.shares_[np.unique(layout.block[columns]), :q] = fit.discriminant.shares
+            correlations.append(fit.discriminant.correlation.ravel())
+        self.correlations_ = np.concatenate(correlations)
+        return scores, retained, codes, claimed
+
+    def _trained(
+        self, X: np.ndarray, empty: np.ndarray, y: np.ndarray, layout: Layout
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray, Trained]]:
+        """(modality, columns, rows, fit) for each modality that two classes or more have."""
+        splits = inner_splits(self.cv, y, self.random_state)
+        trained = np.zeros((len(splits), len(y)))
+        for marks, (train, _) in zip(trained, splits, strict=True):
+            marks[train] = 1
+        k, needed = len(self.classes_), np.clip(np.bincount(y), 2, FEWEST_MEMBERS)
+        for m in range(layout.n_modalities):
+            columns = layout.columns(m, self.scale_ > 0)
+            gaps = empty.take(columns, axis=1)
+            has = ~gaps.all(axis=1)
+            seen = np.bincount(y[has], minlength=k) >= needed
+            rows = np.flatnonzero(has & seen[y])
+            Z = self._standardised(X, gaps, columns)[rows]
+            if seen.sum() > 1 and (Z[0] != Z).any():
+                edges, related = _blocks_of(layout, columns)[1], _are_related(layout, columns)
+                fit = train_discriminant(
+                    Z, gaps[rows], y[rows], k, edges, trained[:, rows], related
+                )
+                yield m, columns, rows, fit
+
+    def _block_weights(self, layout: Layout) -> np.ndarray:
+        """Each score's part of the squared distance between classes, divided among its blocks."""
+        complete = np.ones((1, *self.strength_.shape))
+        slopes = self._fusion().terms(0 * complete, complete)[0][0]
+        means = self.strength_[..., None] * self.codes_
+        worth = (slopes * (means - means.mean(axis=2, keepdims=True))).sum(axis=2)
+        weights = (self.shares_ * np.maximum(worth, 0)[layout.modality]).sum(axis=1)
+        return weights / (weights.sum() or 1)
+
+    def _calibrate(self, scores: np.ndarray, informed: np.ndarray, y: np.ndarray) -> None:
+        scores, y = scores[informed], y[informed]
+        self.temperature_ = fit_temperature(scores, y)
+        probabilities = softmax(scores / self.temperature_ + np.log(self.priors_))
+        self.thresholds_ = conformal_thresholds(probabilities, y, self.coverage)
+        self.calibration_counts_ = np.bincount(y, minlength=len(self.classes_))
+
+    def _fusion(self) -> Fusion:
+        return Fusion(self.strength_, self.codes_, self.dependence_)
+
+    def _read(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[tuple]]:
+        """The scores, the variance that they retain, and each modality's blocks' parts."""
+        layout = self._layout()
+        empty = layout.empty_cells(X)
+        scores, retained = np.zeros((2, len(X), *self.strength_.shape))
+        details, start = [], 0
+        for m in np.flatnonzero(self.classes_seen_.any(axis=1)):
+            columns, q = layout.columns(m, self.scale_ > 0), self.classes_seen_[m].sum() - 1
+            blocks, edges = _blocks_of(layout, columns)
+            side = len(columns) * _are_related(layout, columns)
+            correlation = self.correlations_[start : start + side**2].reshape(side, side)
+            start += side**2
+            own = Discriminant(
+                self.projection_[columns, :q], edges, self.shares_[blocks, :q], correlation
+            )
+            gaps = empty.take(columns, axis=1)
+            parts, retained[:, m, :q] = own.read(self._standardised(X, gaps, columns), gaps)
+            scores[:, m, :q] = parts.sum(axis=2)
+            details.append((m, blocks, own, gaps, parts))
+        return scores, retained, details
+
+    def _class_scores(self, X: np.ndarray) -> np.ndarray:
+        fused = _in_chunks(lambda rows: self._fusion().class_scores(*self._read(rows)[:2]), X)
+        return fused / self.temperature_ + np.log(self.priors_)
+
+    def _contributions(self, X: np.ndarray) -> np.ndarray:
+        """A score's offset is divided among the blocks present, by their shares of the score."""
+        scores, retained, details = self._read(X)
+        slopes, offsets = self._fusion().terms(scores, retained)
+        added = np.zeros((len(X), len(self.shares_), len(self.classes_)))
+        for m, blocks, own, gaps, parts in details:
+            shares = np.ascontiguousarray(own.presence(gaps)[:, None, :] * own.shares.T)
+            shares /= np.maximum(shares.sum(axis=2, keepdims=True), 1e-300)
+            for j in range(parts.shape[1]):
+                added[:, blocks] += parts[:, j, :, None] * slopes[:, m, j, None, :]
+                added[:, blocks] += shares[:, j, :, None] * offsets[:, m, j, None, :]
+        return (added - added.mean(axis=2, keepdims=True)) / self.temperature_
+
+
+def _priors(priors: str | Sequence[float], counts: np.ndarray) -> np.ndarray:
+    if isinstance(priors, str):
+        weights = {"equal": np.ones(len(counts)), "training": counts}.get(priors, np.empty(0))
+    else:
+        weights = positive_numbers("priors", priors)
+    if len(weights) != len(counts):
+        raise ValueError(
+            f'priors must be "equal", "training" or {len(counts)} numbers, not {priors!r}.'
+        )
+    return weights / weights.sum()
+
+
+def _blocks_of(layout: Layout, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The blocks among these columns, and the edges between them."""
+    sizes = np.bincount(layout.block[columns])
+    blocks = np.flatnonzero(sizes)
+    return blocks, np.concatenate([[0], sizes[blocks].cumsum()])
+
+
+def _are_related(layout: Layout, columns: np.ndarray) -> bool:
+    """Whether the columns' correlations are kept, to stand in for empty cells."""
+    return len(columns) <= MOST_RELATED and not layout.rotated[layout.block[columns]].any()
+
+
+def _in_chunks(function: Callable[[np.ndarray], np.ndarray], X: np.ndarray) -> np.ndarray:
+    return np.concatenate([function(X[start : start + CHUNK]) for start in range(0, len(X), CHUNK)])
