@@ -17,8 +17,9 @@ from bids_app.imaging.separable import gaussian, lanczos, regrid
 
 # The template is larger than the average head.
 _SIZE = Prior(zooms=(0.9, 0.9, 0.87))
-_ZOOMS = (0.84, 0.96)
+_ZOOMS = (0.8, 0.89, 0.98)
 _LARGEST_BRAIN_MM3 = 2.6e6
+_SHADING_MM = 15.0
 _PITCHES = (0.0, -25.0, 25.0)
 _HEIGHTS = (0.0, 25.0, 50.0)
 
@@ -52,7 +53,7 @@ def place_head(scan: Image) -> Placement:
     small = _thumbnail(scan)
     bases, outline = _bases(), Pyramid(small)
     rivals = [(bases.head, Pyramid(without_padding(small)))]
-    if np.count_nonzero(small.data > 0.1) * small.grid.voxel_volume < _LARGEST_BRAIN_MM3:
+    if np.count_nonzero(small.data > 0.15) * small.grid.voxel_volume < _LARGEST_BRAIN_MM3:
         rivals.append((bases.brain, outline))
     middle = centre_of_mass(small)
     placements = []
@@ -62,10 +63,10 @@ def place_head(scan: Image) -> Placement:
             for pitch, height in product(_PITCHES, _HEIGHTS if basis is bases.head else (0,))
         ]
         fit = fit_affine(
-            outline, basis, starts=starts, levels=(20, 12), parameters=(6, 12), prior=_SIZE, keep=2
+            outline, basis, starts=starts, levels=(20, 12), parameters=6, keep=2
         )
-        fit = fit_affine(detail, bases.rim, starts=[fit.matrix], levels=(8,), prior=_SIZE)
-        inside = fit_affine(detail, bases.interior, starts=[fit.matrix], levels=(8,), iterations=0)
+        fit = fit_affine(detail, bases.rim, starts=[fit.matrix], levels=(9, 6), prior=_SIZE)
+        inside = fit_affine(detail, bases.interior, starts=[fit.matrix], levels=(6,), iterations=0)
         placements.append((inside.evidence, Placement(fit.matrix, False, inside.score)))
     _, best = max(placements, key=itemgetter(0))
     return replace(best, stripped=_is_stripped(small, best.matrix))
@@ -79,10 +80,17 @@ def _is_stripped(small: Image, matrix: Array) -> bool:
 
 
 def _thumbnail(scan: Image) -> Image:
-    """2.5 mm voxels from 0 to 1, capped because fat and vessels can far outshine the brain."""
+    """2.5 mm voxels with the shading divided out, and capped: fat can far outshine the brain."""
     small, _ = coarsen(scan, 2.5, 2.5)
     ceiling = np.percentile(small.data[small.data >= small.data.mean()], 95)
-    return Image((small.data / max(float(ceiling), 1e-30)).clip(0, 1), small.affine)
+    data = (small.data / max(float(ceiling), 1e-30)).clip(0, 1.5)
+    return Image(_flattened(data, data, small.grid), small.affine)
+
+
+def _flattened(data: Array, head: Array, grid: Grid) -> Array:
+    """`data` over the intensity-weighted local mean of `head`, which ignores the air."""
+    squares, sums = regrid(np.stack([head**2, head]), grid, grid, gaussian, _SHADING_MM)
+    return (data * (sums + 0.01) / (squares + 0.005)).clip(0, 1.3)
 
 
 @cache
@@ -91,6 +99,7 @@ def _bases() -> _Bases:
     brain, head = (
         regrid(image.data, image.grid, grid) for image in (reference.brain(), reference.head())
     )
+    brain, head = _flattened(brain, head, grid), _flattened(head, head, grid)
     nearness = smooth(reference.intracranial(grid), 30.0).data
 
     def basis(data: Array, least: float) -> Basis:
