@@ -5,13 +5,22 @@ Everything is cached and read-only, with RAS axes. All but AAL is symmetric abou
 
 from bids_app.reference.grids import grid, head_grid
 from bids_app.reference.names import COMPOSITES, TISSUES, parts
-from bids_app.reference.packaged import aal, brain, head, intracranial, regions, tissues
+from bids_app.reference.packaged import (
+    aal,
+    brain,
+    displacement,
+    head,
+    intracranial,
+    regions,
+    tissues,
+)
 
 __all__ = [
     "COMPOSITES",
     "TISSUES",
     "aal",
     "brain",
+    "displacement",
     "grid",
     "head",
     "head_grid",

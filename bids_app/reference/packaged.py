@@ -21,6 +21,7 @@ PRIORS = tuple(f"res-01_label-{name}_probseg" for name in ("GM", "WM", "CSF", "s
 LABELS = "res-01_atlas-parkdx_dseg"
 AAL = "res-01_atlas-AAL_dseg"
 FULL_SCALE = 255
+SHIFTS = "from-{}_mode-image_desc-displacement_xfm"
 
 
 def path(name: str, extension: str = ".nii.gz") -> Path:
@@ -60,6 +61,16 @@ def aal(on: Grid | None = None) -> Atlas:
     rows = [line.split("\t") for line in path(AAL, ".tsv").read_text().splitlines()[1:]]
     names = {int(index): _aal_region(name) for index, name in rows}
     return Atlas("aal", _on_grid(_aal, on) if on else _stored(AAL), names)
+
+
+@cache
+def displacement(space: str) -> Image:
+    """The (x, y, z, 3) RAS millimetres to add to one of our points to find it in another space.
+
+    `space` is "MNI152NLin2009cAsym" or "MNI152NLin6Asym".
+    """
+    image: Any = nib.load(path(SHIFTS.format(space)), mmap=False)
+    return _frozen(image.get_fdata(dtype=np.float32), image.affine)
 
 
 def _aal_region(name: str) -> tuple[str, str]:

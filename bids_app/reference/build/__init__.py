@@ -1,0 +1,1 @@
+"""Rebuild every packaged file: `python -m bids_app.reference.build [WHEELS]`."""

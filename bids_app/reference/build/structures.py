@@ -1,0 +1,124 @@
+"""FreeSurfer's labels, made symmetric and moved onto the template's own edges."""
+
+import numpy as np
+from scipy import ndimage
+
+from bids_app.core.images import Array
+from bids_app.reference.build.shapes import blur, distance_to, nearest, ramp, symmetrised
+
+
+def _gyri(*numbers: int) -> tuple[int, ...]:
+    return tuple(side + number for side in (1000, 2000) for number in numbers)
+
+
+_OCCIPITAL = (5, 11, 13, 21)  # cuneus, lateral occipital, lingual, pericalcarine
+# Each structure's FreeSurfer labels, and its typical brightness in the template.
+_FLUID = {
+    "unlabelled": ((0, 24, 85), 0.35),
+    "lateral_ventricle": ((4, 43, 5, 44, 31, 63), 0.3),
+    "third_ventricle": ((14,), 0.3),
+    "fourth_ventricle": ((15,), 0.3),
+}
+_SOLID = {
+    "brainstem": ((16,), 0.76),
+    "ventral_diencephalon": ((28, 60), 0.78),
+    "putamen": ((12, 51), 0.73),
+    "caudate": ((11, 50), 0.69),
+    "pallidum": ((13, 52), 0.8),
+    "accumbens": ((26, 58), 0.66),
+    "thalamus": ((10, 49), 0.74),
+    "hippocampus": ((17, 53), 0.63),
+    "amygdala": ((18, 54), 0.63),
+    "cerebellar_white_matter": ((7, 46), 0.79),
+    "cerebellar_cortex": ((8, 47), 0.65),
+    "cerebral_white_matter": ((2, 41, 30, 62, 77, 80, *range(251, 256)), 0.86),
+    "precentral": (_gyri(24), 0.65),
+    "insula": (_gyri(35), 0.65),
+    "occipital": (_gyri(*_OCCIPITAL), 0.65),
+    "other_cortex": (_gyri(*sorted(set(range(36)) - {24, 35, *_OCCIPITAL})), 0.65),
+}
+_STRUCTURES = _FLUID | _SOLID
+NAMES = tuple(_STRUCTURES)
+_CORTEX = ("cerebellar_cortex", "precentral", "insula", "occipital", "other_cortex")
+# Not the thalamus, whose side is as pale as the capsule next to it.
+_NUCLEI = ("putamen", "pallidum", "caudate", "accumbens")
+_HALF_FLUID = 0.5  # midway between the template's fluid and the tissue round its ventricles
+
+
+def merged(freesurfer: Array) -> Array:
+    """Positions in `NAMES`, alike on both sides."""
+    table = np.zeros(freesurfer.max() + 1, np.uint8)
+    for number, (labels, _) in enumerate(_STRUCTURES.values()):
+        table[list(labels)] = number
+    return table[freesurfer]
+
+
+def painted(structures: Array, brain_mask: Array) -> Array:
+    """A T1w image of the labels, for the fit to the template."""
+    brightness = np.array([value for _, value in _STRUCTURES.values()])
+    return blur(brightness[structures] * ((structures > 0) | brain_mask), 0.8)
+
+
+def refined(structures: Array, t1: Array, grey: Array, white: Array) -> Array:
+    """Give each voxel the structure that is both near it and like it in tissue, twice over."""
+    solid = (grey + white >= 0.5) & (t1 >= _HALF_FLUID)
+    white_share = white / np.maximum(grey + white, 1e-6)
+    # The priors call a mix of white matter and fluid grey, so they say nothing at its edge.
+    trust = ramp(distance_to(~solid), 1, 2)
+    for sigma in (1.5, 1.0):
+        structures = _most_likely(structures, sigma, solid, white_share, trust)
+        structures = _without_spurs(structures, solid)
+    for name in ("cerebellar_white_matter", "thalamus"):  # they enclose unlike tissue
+        number = NAMES.index(name)
+        structures[ndimage.binary_fill_holes(structures == number) & solid] = number
+    return structures * (t1 > 0)
+
+
+def _most_likely(
+    structures: Array, sigma: float, solid: Array, white_share: Array, trust: Array
+) -> Array:
+    """A structure scores its blurred, mirrored label, times its likeness in tissue."""
+    best = np.full(structures.shape, 1e-9, np.float32)
+    result = np.zeros_like(structures)
+    for number, name in enumerate(NAMES):
+        mask = symmetrised((structures == number).astype(np.float32))
+        box = _box_round(mask > 0)
+        score = blur(mask[box], sigma) * (solid[box] == (name in _SOLID))
+        if name in _SOLID:
+            score *= _likeness(name, white_share[box], mask[box] * solid[box]) ** trust[box]
+        result[box][score > best[box]] = number
+        best[box] = np.maximum(best[box], score)
+    return result
+
+
+def _likeness(name: str, white_share: Array, mask: Array) -> Array:
+    """A Gaussian about the structure's own white share nearby, or about that of pure tissue."""
+    expected: Array | float
+    if name in _CORTEX:
+        expected = 0.1
+    elif name == "cerebral_white_matter":
+        expected = 0.9
+    else:
+        core = ndimage.minimum_filter(mask, 3) + 0.01 * mask
+        expected = blur(core * white_share, 3) / np.maximum(blur(core, 3), 1e-12)
+    spread = 0.1 if name in _NUCLEI else 0.2
+    excess = white_share - expected
+    if name in _NUCLEI:
+        excess = np.where(excess > 0, excess, excess / 2)  # it is white matter that bounds them
+    return np.exp(-0.5 * (excess / spread) ** 2)
+
+
+def _without_spurs(structures: Array, solid: Array) -> Array:
+    """Take sheets under 3 mm thick off the nuclei: the claustrum, and the ventricles' lining."""
+    spurs = np.zeros_like(solid)
+    for name in _NUCLEI:
+        mask = structures == NAMES.index(name)
+        box = _box_round(mask)
+        spurs[box] |= mask[box] & ~ndimage.binary_opening(mask[box])
+    nuclei = np.isin(structures, [NAMES.index(name) for name in _NUCLEI])
+    return np.where(spurs, nearest(structures, solid & ~nuclei), structures)
+
+
+def _box_round(mask: Array, margin: int = 7) -> tuple[slice, ...]:
+    (box,) = ndimage.find_objects(mask.astype(np.uint8))
+    return tuple(slice(max(side.start - margin, 0), side.stop + margin) for side in box)
