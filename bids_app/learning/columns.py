@@ -9,6 +9,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 FEWEST_VALUES = 3  # a column with fewer has no usable spread
+UNLIMITED = float(np.finfo(float).max)  # JSON has no infinity
 WITH_GAPS = {"dtype": np.float64, "order": "C", "ensure_all_finite": "allow-nan"}
 
 
@@ -79,8 +80,7 @@ def fences(X: np.ndarray) -> np.ndarray:
     skipped = (counts + 10) // 20
     low, high = np.take_along_axis(ordered, np.array([skipped, counts - 1 - skipped]), axis=0)
     margin = 0.75 * (high - low)
-    widest = np.finfo(float).max
-    return np.where(margin > 0, [low - margin, high + margin], [[-widest], [widest]])
+    return np.where(margin > 0, [low - margin, high + margin], [[-UNLIMITED], [UNLIMITED]])
 
 
 def centre_and_scale(
@@ -88,10 +88,11 @@ def centre_and_scale(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each column's mean and SD; a rotated block has one scale, its root total variance.
 
-    The scale is 0 for a column that is constant or almost always empty.
+    The scale is 0 for a column that is constant or almost always empty. X is overwritten.
     """
     counts = len(X) - empty.sum(axis=0)
-    deviations = np.where(empty, 0.0, X)
+    deviations = X
+    deviations[empty] = 0
     centre = deviations.sum(axis=0) / np.maximum(counts, 1)
     deviations -= centre
     deviations[empty] = 0

@@ -10,6 +10,7 @@ from sklearn.utils.validation import validate_data
 from bids_app.learning.base import Learner, ScoringLearner, positive_numbers, softmax
 from bids_app.learning.calibration import conformal_sets, conformal_thresholds, fit_temperature
 from bids_app.learning.columns import (
+    UNLIMITED,
     WITH_GAPS,
     AllowsGaps,
     Layout,
@@ -115,14 +116,17 @@ class MultimodalClassifier(AllowsGaps, ScoringLearner):
     def _fit_scaling(self, X: np.ndarray, layout: Layout) -> np.ndarray:
         empty = layout.empty_cells(X)
         plain = ~layout.rotated[layout.block]
-        self.limits_ = np.repeat([[-np.finfo(float).max], [np.finfo(float).max]], len(plain), 1)
+        self.limits_ = np.repeat([[-UNLIMITED], [UNLIMITED]], len(plain), 1)
         self.limits_[:, plain] = fences(X[:, plain])
-        self.centre_, self.scale_ = centre_and_scale(np.clip(X, *self.limits_), empty, layout)
+        limited = X.copy()
+        limited[:, plain] = np.clip(X[:, plain], *self.limits_[:, plain])
+        self.centre_, self.scale_ = centre_and_scale(limited, empty, layout)
         return empty
 
     def _standardised(self, X: np.ndarray, empty: np.ndarray, columns: np.ndarray) -> np.ndarray:
         Z = X.take(columns, axis=1)
-        np.clip(Z, *self.limits_[:, columns], out=Z)
+        if (self.limits_[1, columns] < UNLIMITED).any():
+            np.clip(Z, *self.limits_[:, columns], out=Z)
         Z -= self.centre_[columns]
         Z /= self.scale_[columns]
         Z[empty] = 0
@@ -155,9 +159,9 @@ class MultimodalClassifier(AllowsGaps, ScoringLearner):
     ) -> Iterator[tuple[int, np.ndarray, np.ndarray, Trained]]:
         """(modality, columns, rows, fit) for each modality that two classes or more have."""
         splits = inner_splits(self.cv, y, self.random_state)
-        trained = np.zeros((len(splits), len(y)))
+        trained = np.zeros((len(splits), len(y)), dtype=bool)
         for marks, (train, _) in zip(trained, splits, strict=True):
-            marks[train] = 1
+            marks[train] = True
         k, needed = len(self.classes_), np.clip(np.bincount(y), 2, FEWEST_MEMBERS)
         for m in range(layout.n_modalities):
             columns = layout.columns(m, self.scale_ > 0)
@@ -165,12 +169,12 @@ class MultimodalClassifier(AllowsGaps, ScoringLearner):
             has = ~gaps.all(axis=1)
             seen = np.bincount(y[has], minlength=k) >= needed
             rows = np.flatnonzero(has & seen[y])
-            Z = self._standardised(X, gaps, columns)[rows]
+            Z = self._standardised(X, gaps, columns)
+            if len(rows) < len(y):
+                Z, gaps = Z[rows], gaps[rows]
             if seen.sum() > 1 and (Z[0] != Z).any():
                 edges, related = _blocks_of(layout, columns)[1], _are_related(layout, columns)
-                fit = train_discriminant(
-                    Z, gaps[rows], y[rows], k, edges, trained[:, rows], related
-                )
+                fit = train_discriminant(Z, gaps, y[rows], k, edges, trained[:, rows], related)
                 yield m, columns, rows, fit
 
     def _block_weights(self, layout: Layout) -> np.ndarray:

@@ -2,25 +2,27 @@
 
 The model is `targets = Z @ coef + noise`, with `coef` in block b drawn from N(0, v_b) in units of
 the noise. The variances v_b climb the evidence by MacKay's fixed point, under a prior that draws
-them together. Arrays carry a leading axis of training sets, so the folds cost little more than
-one fit.
+them together. Arrays carry a leading axis of folds, which are solved side by side.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from scipy.linalg import lapack
 
+START = 0.5  # the first guess at signal variance over noise variance
 STEPS = 3  # stopping early is a further pull towards the first guess
 POOLING = 1.0  # the prior's weight, in well-determined coefficients for each block
-START = 0.5  # the first guess at signal variance over noise variance
+KERNEL_COST = 20  # keeping a block's kernel costs about as much as this many more rows
 
 
 @dataclass(frozen=True)
 class Regression:
-    """`coef` is (p, q). `held_out` (n, q) predicts each row without using its target."""
+    """`coef` is (p, q), under the (blocks,) `variances`. `held_out` is (n, q)."""
 
     coef: np.ndarray
+    variances: np.ndarray
     held_out: np.ndarray
 
 
@@ -29,92 +31,123 @@ def relevance_regression(
 ) -> Regression:
     """Regress centred `targets` (n, q) on centred `Z` (n, p), whose blocks start at `edges`.
 
-    `trained` (folds, n) marks the rows of each fold's training set. A held-out prediction is
-    the exact leave-one-out one, under variances that were learned in a fold without that row:
-    those learned from all rows would flatter it.
+    Variances are learned in each training set of `trained` (folds, n), and the fit takes their
+    geometric mean. A held-out prediction is the exact leave-one-out one, under the variances of
+    a fold that lacks that row: variances that have seen its target would flatter it.
     """
     n, p = Z.shape
-    sets = np.vstack([np.ones(n), trained[trained.sum(axis=1) > 2]])
-    solver = _ByColumns(Z, edges, sets) if p <= n else _ByRows(Z, edges, sets)
-    counts = sets.sum(axis=1)[:, None, None]
-    centred = sets[:, :, None] * (targets - (sets @ targets)[:, None] / counts)
+    usable = trained.sum(axis=1) > 2
+    sets = trained[usable] if usable.any() else np.ones((1, n), dtype=bool)
+    sizes = sets.sum(axis=1, keepdims=True)
+    rows = np.argsort(~sets, axis=1, kind="stable")[:, : sizes.max()]
+    real = (np.arange(sizes.max()) < sizes)[:, :, None]  # smaller sets are padded with zeros
+    centred = real * (targets[rows] - (sets @ targets / sizes)[:, None])
+    narrow = p**3 <= n**2 * (n + KERNEL_COST * len(edges))
+    solver = (_ByColumns if narrow else _ByRows)(Z, edges, rows, real)
     variances = np.full((len(sets), len(edges) - 1), START * n / np.vdot(Z, Z))
     for _ in range(STEPS):
         energy, determined = solver.evidence(variances, centred)
-        variances = _next_variances(energy * (counts[:, 0] - 1), determined, variances)
-    coef, residual, slack = solver.leave_one_out(variances, targets)
-    source = np.argmin(sets, axis=0), np.arange(n)
-    predicted = targets - residual[source] / slack[source][:, None]
-    return Regression(coef, predicted + targets / (n - 1))  # less the intercept's own shift
+        variances = _next_variances(energy * (sizes - 1), determined, variances)
+    variances = np.vstack([np.exp(np.log(variances).mean(axis=0)), variances])
+    source = np.where(sets.all(axis=0), 0, 1 + sets.argmin(axis=0))
+    coef, errors = solver.leave_one_out(variances, targets, source)
+    # Leaving a row out moves the intercept against it, which is no fault of the columns.
+    return Regression(coef, variances[0], targets - errors + targets / (n - 1))
 
 
 def _next_variances(energy: np.ndarray, determined: np.ndarray, last: np.ndarray) -> np.ndarray:
     """Squared coefficients over the number that the data determine, pooled between blocks."""
-    common = energy.sum(axis=1, keepdims=True) / determined.sum(axis=1, keepdims=True)
-    return np.clip((energy + POOLING * common) / (determined + POOLING), last / 30, last * 30)
+    common = energy.sum(axis=1, keepdims=True) / (determined.sum(axis=1, keepdims=True) + 1e-12)
+    proposed = (energy + POOLING * common) / (determined + POOLING)
+    return np.minimum(np.maximum(proposed, last / 30), last * 30)
 
 
-def _in_noise_units(values: np.ndarray, centred: np.ndarray, residual: np.ndarray) -> np.ndarray:
-    """Whiten the last axis of `values` by the noise's scatter, so each target counts alike."""
+def _per_noise(values: np.ndarray, centred: np.ndarray, residual: np.ndarray) -> np.ndarray:
+    """`values` (folds, m, q) over q times the noise's scatter, so that each target counts alike."""
     q = centred.shape[2]
-    scatter = centred.mT @ residual + 1e-9 * np.eye(q)
-    return values @ np.linalg.inv(np.linalg.cholesky(scatter)).mT / np.sqrt(q)
+    return values @ np.linalg.inv(q * (centred.mT @ residual) + 1e-9 * np.eye(q))
 
 
 class _ByColumns:
     """Solves p x p systems."""
 
-    def __init__(self, Z: np.ndarray, edges: np.ndarray, sets: np.ndarray) -> None:
+    def __init__(self, Z: np.ndarray, edges: np.ndarray, rows: np.ndarray, real: np.ndarray):
         self.Z, self.starts, self.widths = Z, edges[:-1], np.diff(edges)
-        self.grams = (sets[:, None, :] * Z.T) @ Z
+        self.sets = Z[rows] * real
+        self.grams = self.sets.mT @ self.sets
 
     def evidence(self, variances: np.ndarray, centred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each set and block: the squared coefficients, and how many are well determined."""
-        prior = np.repeat(variances, self.widths, axis=1)
-        inverse = _inverses(self.grams.copy(), 1 / prior)
-        coef = inverse @ (self.Z.T @ centred)
-        energy = (_in_noise_units(coef, centred, centred - self.Z @ coef) ** 2).sum(axis=2)
-        determined = np.maximum(1 - inverse.diagonal(axis1=1, axis2=2) / prior, 1e-12)
+        """For each fold and block: the squared coefficients, and how many are well determined."""
+        ridge = (1 / variances).repeat(self.widths, axis=1)
+        inverse = _inverses(self.grams.copy(), ridge)
+        coef = inverse @ (self.sets.mT @ centred)
+        energy = (coef * _per_noise(coef, centred, centred - self.sets @ coef)).sum(axis=2)
+        determined = 1 - inverse.diagonal(axis1=1, axis2=2) * ridge
         return np.add.reduceat(energy, self.starts, 1), np.add.reduceat(determined, self.starts, 1)
 
-    def leave_one_out(self, variances: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Fitted on all rows: the first set's coef, and each set's residuals and 1 - leverage."""
-        grams = np.repeat(self.grams[:1], len(variances), axis=0)
-        spread = self.Z @ _inverses(grams, 1 / np.repeat(variances, self.widths, axis=1))
-        coef = spread.mT @ targets
-        slack = 1 - 1 / len(targets) - np.einsum("snp,np->sn", spread, self.Z)
-        return coef[0], targets - self.Z @ coef, slack
+    def leave_one_out(
+        self, variances: np.ndarray, targets: np.ndarray, source: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The coef under `variances[0]`; row i's held-out error under `variances[source[i]]`."""
+        grams = (self.Z.T @ self.Z)[None].repeat(len(variances), axis=0)
+        inverse = _inverses(grams, (1 / variances).repeat(self.widths, axis=1))
+        coef = inverse @ (self.Z.T @ targets)
+        own = source, np.arange(len(targets))
+        leverage = 1 / len(targets) + ((self.Z @ inverse)[own] * self.Z).sum(axis=1)
+        return coef[0], (targets - (self.Z @ coef)[own]) / (1 - leverage)[:, None]
 
 
 class _ByRows:
     """Solves n x n systems, for more columns than rows."""
 
-    def __init__(self, Z: np.ndarray, edges: np.ndarray, sets: np.ndarray) -> None:
-        self.Z, self.widths, self.sets = Z, np.diff(edges), sets
-        self.kernels = np.stack([b @ b.T for b in np.split(Z, edges[1:-1], axis=1)])
+    def __init__(self, Z: np.ndarray, edges: np.ndarray, rows: np.ndarray, real: np.ndarray):
+        self.Z, self.widths = Z, np.diff(edges)
+        self.kernels = np.empty((len(self.widths), len(Z), len(Z)))
+        self.sets = np.zeros((len(rows), len(self.widths), rows.shape[1], rows.shape[1]))
+        kept = [own[mask[:, 0]] for own, mask in zip(rows, real, strict=True)]
+        for b, (start, stop) in enumerate(pairwise(edges)):
+            kernel = np.matmul(Z[:, start:stop], Z[:, start:stop].T, out=self.kernels[b])
+            for minor, own in zip(self.sets[:, b], kept, strict=True):
+                minor[: len(own), : len(own)] = kernel.take(own, axis=0).take(own, axis=1)
 
     def evidence(self, variances: np.ndarray, centred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        flat = self.kernels.reshape(len(self.kernels), -1)
-        masks = self.sets[:, :, None] * self.sets[:, None, :]
-        inverse = _inverses((variances @ flat).reshape(masks.shape) * masks, 1.0) * masks
+        folds, blocks, m, _ = self.sets.shape
+        flat = self.sets.reshape(folds, blocks, -1)
+        inverse = _inverses((variances[:, None] @ flat).reshape(folds, m, m), 1.0)
+        determined = variances * (flat @ inverse.reshape(folds, -1, 1))[:, :, 0]
         dual = inverse @ centred
-        dual = _in_noise_units(dual, centred, dual)
-        energy = np.einsum("bsnq,snq->sb", self.kernels[:, None] @ dual, dual)
-        determined = variances * (inverse.reshape(len(inverse), -1) @ flat.T)
-        return variances**2 * energy, np.maximum(determined, 1e-12)
+        outer = np.matmul(dual, _per_noise(dual, centred, dual).mT, out=inverse)
+        return variances**2 * (flat @ outer.reshape(folds, -1, 1))[:, :, 0], determined
 
-    def leave_one_out(self, variances: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
-        inverse = _inverses(np.tensordot(variances, self.kernels, 1), 1.0)
-        dual = inverse @ targets
-        coef = np.repeat(variances[0], self.widths)[:, None] * (self.Z.T @ dual[0])
-        return coef, dual, inverse.diagonal(axis1=1, axis2=2) - 1 / len(targets)
+    def leave_one_out(
+        self, variances: np.ndarray, targets: np.ndarray, source: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """With the rows wanted put last, the Cholesky factor's corner gives their precisions."""
+        n = len(targets)
+        errors, duals = np.empty(targets.shape), np.empty((len(variances), *targets.shape))
+        for number, kernel in enumerate(np.tensordot(variances, self.kernels, 1)):
+            order = np.argsort(source == number, kind="stable")
+            kernel = kernel.take(order, axis=0).take(order, axis=1)
+            kernel.flat[:: n + 1] += 1
+            factor = _cholesky(kernel)
+            duals[number, order] = lapack.dpotrs(factor, targets[order], lower=1)[0]
+            if (first := n - (source == number).sum()) < n:
+                precision = (lapack.dtrtri(factor[first:, first:], lower=1)[0] ** 2).sum(axis=0)
+                errors[order[first:]] = duals[number, order[first:]] / (precision - 1 / n)[:, None]
+        return variances[0].repeat(self.widths)[:, None] * (self.Z.T @ duals[0]), errors
 
 
 def _inverses(matrices: np.ndarray, ridge: np.ndarray | float) -> np.ndarray:
     """Invert each positive-definite `matrix + diag(ridge)`, overwriting the input."""
     np.einsum("sii->si", matrices)[:] += ridge
     for matrix in matrices:
-        factor, _ = lapack.dpotrf(matrix.T, lower=1, overwrite_a=1)
-        root, _ = lapack.dtrtri(factor, lower=1, overwrite_c=1)
+        root = lapack.dtrtri(_cholesky(matrix), lower=1, overwrite_c=1)[0]
         matrix[:] = root.T @ root
     return matrices
+
+
+def _cholesky(matrix: np.ndarray) -> np.ndarray:
+    factor, failed = lapack.dpotrf(matrix.T, lower=1, overwrite_a=1)
+    if failed:
+        raise np.linalg.LinAlgError("A regularised covariance is not positive definite.")
+    return factor
