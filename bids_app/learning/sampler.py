@@ -1,0 +1,238 @@
+"""Hamiltonian Monte Carlo for the posterior that `laplace` approximates.
+
+Chains move in coordinates that whiten the Laplace approximation: fully along the kernel's
+leading eigenvectors, where the data dominate, and by its diagonal along the others. A standard
+normal's dynamics are a rotation, which is followed exactly; only the rest of the posterior needs
+numerical steps (split HMC). All m chains advance together along the last axis, so that a step is
+a few matrix products. Other shapes are as in `laplace`.
+"""
+
+import warnings
+from collections.abc import Iterator
+from itertools import count, islice
+from typing import NamedTuple
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from bids_app.core.compiled import jit
+from bids_app.core.images import Array
+from bids_app.learning.convergence import diagnose
+from bids_app.learning.laplace import contrasts, covariance_root
+
+LEADING = 16
+WARM_UP = 24
+ACCEPTANCE = 0.85
+DURATION = 2.4  # a quarter turn, 1.57, decorrelates a Gaussian; the true posterior is wider
+LONGEST_STEP = 0.5
+MOST_STEPS = 200
+R_HAT = 1.01
+MOST_ROUNDS = 8
+KEPT = 1024
+
+
+class Posterior(NamedTuple):
+    """mean: (c, r) weights. deviations: (c, r, draws) about the mean, thinned. probabilities:
+    (n, k) means for the training rows. The diagnostics are the worst of every latent value's
+    and the log likelihood's."""
+
+    mean: Array
+    deviations: Array
+    probabilities: Array
+    r_hat: float
+    effective_samples: float
+
+
+class _Target(NamedTuple):
+    """features: (n, r). rows: (c, k) contrasts. labels: (k, n, m), one of k. The weights at a
+    position z are mode + _colour(root, scales, z), all (c, r, m). Transposes are kept too."""
+
+    features: Array
+    transposed: Array
+    rows: Array
+    columns: Array
+    root: Array
+    root_transposed: Array
+    labels: Array
+    mode: Array
+    scales: Array
+
+
+def sample_posterior(
+    features: Array,
+    y: Array,
+    mode: Array,
+    curvatures: Array,
+    n_samples: int,
+    n_chains: int,
+    rng: np.random.Generator,
+) -> Posterior:
+    """Draw `n_samples` per chain, and as many again while R-hat is 1.01 or more, up to a limit."""
+    axes = np.linalg.eigh(-features.T @ features)[1]
+    target = _target(features @ axes, y, mode @ axes, curvatures, n_chains)
+    chains, drawn = _chains(target, rng), []
+    for _ in range(MOST_ROUNDS):
+        drawn.extend(islice(chains, n_samples))
+        weights, scores, normaliser, likelihood = map(np.array, zip(*drawn, strict=True))
+        latents = scores.reshape(len(drawn), -1, n_chains)
+        r_hat, effective = np.hstack([diagnose(latents), diagnose(likelihood[:, None])])
+        if r_hat.max() < R_HAT:
+            break
+    else:
+        message = f"The chains disagree (R-hat {r_hat.max():.3f}): raise n_samples."
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    mean = weights.mean(axis=0).mean(axis=-1, dtype=float)
+    kept = np.concatenate(weights[:: max(len(drawn) * n_chains // KEPT, 1)], axis=-1)
+    scores -= normaliser[:, None]
+    return Posterior(
+        mean @ axes.T,
+        axes.astype(np.float32) @ (kept - kept.mean(axis=-1, keepdims=True)),
+        np.exp(scores, out=scores).mean(axis=0).mean(axis=-1, dtype=float).T,
+        float(r_hat.max()),
+        float(effective.min()),
+    )
+
+
+def _target(features: Array, y: Array, mode: Array, curvatures: Array, n_chains: int) -> _Target:
+    rows = contrasts(len(mode) + 1)
+    precision = 1 + np.einsum("icc->ci", curvatures) @ features**2
+    by_chain = (y == np.arange(len(mode) + 1)[:, None], mode, precision**-0.5)
+    root = np.vstack(list(covariance_root(features[:, :LEADING], curvatures)))
+    arrays: tuple[Array, ...] = (features, features.T, rows, rows.T, root, root.T)
+    arrays += tuple(np.repeat(each[..., None], n_chains, axis=-1) for each in by_chain)
+    return _Target(*(np.array(each, np.float32, order="C") for each in arrays))
+
+
+def _chains(target: _Target, rng: np.random.Generator) -> Iterator[tuple[Array, ...]]:
+    """Weights, scores, their log normalisers and the log likelihood at each step past warm-up."""
+    # The posterior has one mode, and walls that the Laplace approximation's own draws overshoot.
+    position = np.zeros_like(target.mode)
+    energy, state = _evaluate(target, position)
+    tuned = 0.2
+    for iteration in count(1):
+        momentum = rng.standard_normal(position.shape, np.float32)
+        duration = DURATION * rng.uniform(0.75, 1.25)
+        step = tuned if iteration % 8 else tuned / 2  # frees a chain that is caught at a wall
+        steps = min(int(duration / step) + 1, MOST_STEPS)
+        proposal, before = position.copy(), energy + _half_square(momentum)
+        _trajectory(proposal, momentum, min(duration / steps, step), steps, *target)
+        new_energy, new_state = _evaluate(target, proposal)
+        acceptance = np.exp(np.minimum(before - new_energy - _half_square(momentum), 0))
+        for chain in np.flatnonzero(~(rng.random(len(energy)) < acceptance)):
+            for new, old in zip(
+                (proposal, new_energy, *new_state), (position, energy, *state), strict=True
+            ):
+                new[..., chain] = old[..., chain]
+        position, energy, state = proposal, new_energy, new_state
+        if iteration > WARM_UP:
+            yield state
+        else:
+            excess = np.nan_to_num(acceptance).mean() - ACCEPTANCE
+            tuned = min(tuned * np.exp(3 * excess / iteration**0.5), LONGEST_STEP)
+
+
+def _evaluate(target: _Target, position: Array) -> tuple[Array, tuple[Array, ...]]:
+    """The exact negative log posterior of each chain, and what `_chains` yields."""
+    weights = target.mode + _colour(target.root, target.scales, position)
+    latents = (target.features @ weights).reshape(len(weights), -1)
+    scores = (target.columns @ latents).reshape(target.labels.shape)
+    top = scores.max(axis=0)
+    normaliser = top + np.log(np.exp(scores - top).sum(axis=0))
+    likelihood = ((scores * target.labels).sum(axis=0) - normaliser).sum(axis=0)
+    return _half_square(weights) - likelihood, (weights, scores, normaliser, likelihood)
+
+
+def _half_square(values: Array) -> Array:
+    return np.einsum("crm,crm->m", values, values) / 2
+
+
+@jit(fastmath=True)
+def _colour(root: Array, scales: Array, values: Array) -> Array:
+    """Multiply every contrast's leading rows jointly by `root`, and the others by `scales`."""
+    c, r, m = values.shape
+    leading = len(root) // c * m
+    result, gathered = np.empty_like(values), np.empty_like(values[:, : len(root) // c])
+    old, new, scale = values.reshape(c, r * m), result.reshape(c, r * m), scales.reshape(c, r * m)
+    head = gathered.reshape(c, leading)
+    for a in range(c):
+        for j in range(leading):
+            head[a, j] = old[a, j]
+    head = np.dot(root, head.reshape(len(root), m)).reshape(c, leading)
+    for a in range(c):
+        for j in range(r * m):
+            new[a, j] = scale[a, j] * old[a, j]
+        for j in range(leading):
+            new[a, j] = head[a, j]
+    return result
+
+
+@jit(fastmath=True)
+def _residuals(scores: Array, labels: Array) -> None:
+    """Replace (k, points) scores by label - softmax.
+
+    The exponential is a rational approximation that vectorises. It only steers proposals: they
+    are accepted by the exact posterior, so the draws are not biased.
+    """
+    k, points = scores.shape
+    top, total = scores[0].copy(), np.zeros_like(scores[0])
+    one, half, sixth = np.float32(1), np.float32(1 / 2), np.float32(1 / 6)
+    for c in range(1, k):
+        for i in range(points):
+            top[i] = max(top[i], scores[c, i])
+    for c in range(k):
+        for i in range(points):
+            u = min(top[i] - scores[c, i], np.float32(30)) * np.float32(1 / 8)
+            odds = one / (one + u * (one + u * (half + u * sixth)))
+            for _ in range(3):
+                odds *= odds
+            scores[c, i] = odds
+            total[i] += odds
+    for c in range(k):
+        for i in range(points):
+            scores[c, i] = labels[c, i] - scores[c, i] / total[i]
+
+
+@jit(fastmath=True)
+def _trajectory(
+    position: Array,
+    momentum: Array,
+    step: float,
+    steps: int,
+    features: Array,
+    transposed: Array,
+    rows: Array,
+    columns: Array,
+    root: Array,
+    root_transposed: Array,
+    labels: Array,
+    mode: Array,
+    scales: Array,
+) -> None:
+    """Move in place: each step is half a rotation, a push by what is not Gaussian, and the rest."""
+    (c, k), (n, m) = rows.shape, labels.shape[1:]
+    pull = np.empty_like(mode)
+    latents, scores = np.empty_like(labels[:c]), np.empty_like(labels).reshape(k, n * m)
+    z, p, g, centre = position.ravel(), momentum.ravel(), pull.ravel(), mode.ravel()
+    for index in range(steps + 1):
+        angle = step if 0 < index < steps else step / 2
+        cosine, sine = np.float32(np.cos(angle)), np.float32(np.sin(angle))
+        for j in range(len(z)):
+            z[j], p[j] = cosine * z[j] + sine * p[j], cosine * p[j] - sine * z[j]
+        if index == steps:
+            break
+        weights = _colour(root, scales, position)
+        w = weights.ravel()
+        for j in range(len(z)):
+            w[j] += centre[j]
+        for a in range(c):
+            np.dot(features, weights[a], latents[a])
+        np.dot(columns, latents.reshape(c, n * m), scores)
+        _residuals(scores, labels.reshape(k, n * m))
+        np.dot(rows, scores, latents.reshape(c, n * m))
+        for a in range(c):
+            np.dot(transposed, latents[a], pull[a])
+        for j in range(len(z)):
+            g[j] -= w[j]
+        force = _colour(root_transposed, scales, pull).ravel()
+        for j in range(len(z)):
+            p[j] += np.float32(step) * (force[j] + z[j])
