@@ -1,0 +1,126 @@
+"""A person's head as a warp of the template, and that head lying in a scanner."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from scipy import fft, ndimage
+from scipy.spatial.transform import Rotation
+
+from bids_app import reference
+from bids_app.core.images import Array, Grid, Image
+from bids_app.imaging.resampling import sample
+from bids_app.simulation.maps import paint_regions, paint_tissues, read_at
+from bids_app.simulation.people import Person
+
+_HEAD_CENTRE = np.array([0.0, -17.0, 14.0])
+_ATROPHY_SPACING = 2.0
+_REFILL_SIGMA = 8.0
+_SHAPE_SD = 1.2
+
+
+@dataclass(frozen=True)
+class Head:
+    """Zooms, then two displacements in millimetres, lead from a person's head to the template."""
+
+    scale: Array
+    shape: Image
+    atrophy: Image
+
+    def to_template(self, points: Array) -> Array:
+        """(n, 3) points, measured from the head's centre."""
+        points = points / self.scale + _HEAD_CENTRE
+        points += read_at(self.shape, points)
+        points += read_at(self.atrophy, points)
+        return points
+
+
+@dataclass(frozen=True)
+class View:
+    """A scan's grid, its voxels' (n, 3) template points, and the turn from head to scanner."""
+
+    grid: Grid
+    points: Array
+    rotation: Array
+
+    def of(self, image: Image) -> Array:
+        return read_at(image, self.points).reshape(self.grid.shape + image.data.shape[3:])
+
+
+def build_head(person: Person) -> Head:
+    shape = _random_shape(person.random("shape"))
+    return Head(person.head_scale, shape, _atrophy(person.factors["volume"]))
+
+
+def lie_down(
+    head: Head, extent: tuple[float, ...], spacing: float, random: np.random.Generator
+) -> View:
+    """The head, tilted and off centre, in a field of view whose own origin is arbitrary."""
+    shape = tuple(round(side / spacing) for side in extent)
+    rotation = Rotation.from_euler("xyz", random.uniform(-1, 1, 3) * [12, 5, 5], True).as_matrix()
+    corner = -spacing * (np.array(shape) - 1) / 2
+    voxels = np.indices(shape, dtype=np.float32).reshape(3, -1).T
+    points = voxels @ (spacing * rotation) + (corner - random.uniform(-5, 5, 3)) @ rotation
+    affine = np.diag([spacing, spacing, spacing, 1.0])
+    affine[:3, 3] = corner + random.uniform(-15, 15, 3)
+    return View(Grid(shape, affine), head.to_template(points), rotation)
+
+
+def _random_shape(random: np.random.Generator) -> Image:
+    on = reference.head_grid(6.0)
+    noise = random.standard_normal((*on.shape, 3), dtype=np.float32)
+    smooth = ndimage.gaussian_filter(noise, (3, 3, 3, 0), mode="wrap")
+    return Image(smooth * (_SHAPE_SD / smooth.std()), on.affine)
+
+
+def _atrophy(volume_factors: Array) -> Image:
+    """The inverse flow of the curl-free velocity whose divergence is the log volume factor.
+
+    The fluid nearby takes up what the brain loses, so the skull stays where it is.
+    """
+    on = reference.grid(_ATROPHY_SPACING)
+    fluid, fluid_nearby = _fluid()
+    growth = paint_regions(np.log(volume_factors), on)
+    growth -= fluid * _nearby(growth / fluid_nearby)
+    waves, squared = _waves()
+    potential = _forward(growth) / np.maximum(squared, np.float32(1e-9))
+    backwards = np.stack([_back(-1j * wave * potential) for wave in waves], axis=-1)
+    voxels = np.indices(on.shape, dtype=np.float32).reshape(3, -1).T.reshape(backwards.shape)
+    step = backwards / 4
+    for _ in range(2):
+        step += sample(step, (voxels + step).reshape(-1, 3), 0.0).reshape(step.shape)
+    return Image(step * np.float32(_ATROPHY_SPACING), on.affine)
+
+
+@cache
+def _fluid() -> tuple[Array, Array]:
+    fluid = paint_tissues({"csf": 1}, reference.grid(_ATROPHY_SPACING))
+    return fluid, np.maximum(_nearby(fluid), np.float32(0.05))
+
+
+def _nearby(values: Array) -> Array:
+    sigma = _REFILL_SIGMA / _ATROPHY_SPACING
+    return _back(_forward(values) * np.exp(-0.5 * sigma**2 * _waves()[1]))
+
+
+@cache
+def _padded_shape() -> tuple[int, ...]:
+    return tuple(fft.next_fast_len(n, real=True) for n in reference.grid(_ATROPHY_SPACING).shape)
+
+
+@cache
+def _waves() -> tuple[list[Array], Array]:
+    """Radians a voxel along each axis, and their squared length."""
+    x, y, z = _padded_shape()
+    cycles = np.ix_(fft.fftfreq(x), fft.fftfreq(y), fft.rfftfreq(z))
+    waves = [(2 * np.pi * axis).astype(np.float32) for axis in cycles]
+    return waves, waves[0] ** 2 + waves[1] ** 2 + waves[2] ** 2
+
+
+def _forward(values: Array) -> Array:
+    return fft.rfftn(values, _padded_shape())
+
+
+def _back(spectrum: Array) -> Array:
+    x, y, z = reference.grid(_ATROPHY_SPACING).shape
+    return fft.irfftn(spectrum, _padded_shape())[:x, :y, :z]
