@@ -2,21 +2,12 @@
 
 import numpy as np
 
-from bids_app.core.compiled import jit
+from bids_app.learning.lanes import dot, inner
 
 RIDGE = 1e-11  # of the mean diagonal. Flat directions then run to a bound, not to infinity
 
 
-@jit(fastmath={"reassoc", "contract"})
-def dot(first: np.ndarray, row: int, second: np.ndarray, other: int, length: int) -> float:
-    """`first[row, :length] @ second[other, :length]`."""
-    total = 0.0
-    for k in range(length):
-        total += first[row, k] * second[other, k]
-    return total
-
-
-@jit()
+@inner()
 def _factorise(kernel: np.ndarray, free: np.ndarray, factor: np.ndarray) -> None:
     """The lower Cholesky factor of the free rows' kernel, with its diagonal inverted."""
     ridge = 1e-100
@@ -29,14 +20,14 @@ def _factorise(kernel: np.ndarray, free: np.ndarray, factor: np.ndarray) -> None
             factor[i, j] = (kernel[free[j], free[i]] - dot(factor, i, factor, j, j)) * factor[j, j]
 
 
-@jit()
+@inner()
 def _whiten(factor: np.ndarray, vectors: np.ndarray, row: int) -> None:
     """Solve `factor @ x = vectors[row]` in place."""
     for i in range(len(factor)):
         vectors[row, i] = (vectors[row, i] - dot(factor, i, vectors, row, i)) * factor[i, i]
 
 
-@jit()
+@inner()
 def _remove(vectors: np.ndarray, row: int, other: int) -> None:
     """Take out of one vector its component along another."""
     size = vectors.shape[1]
@@ -45,7 +36,7 @@ def _remove(vectors: np.ndarray, row: int, other: int) -> None:
         vectors[row, i] -= along * vectors[other, i]
 
 
-@jit()
+@inner()
 def _direction(factor: np.ndarray, vectors: np.ndarray, held: np.ndarray, move: np.ndarray) -> None:
     """Solve `factor.T @ move = vectors[0]`, and clear the constraints of rounding error."""
     for i in range(len(move)):
@@ -61,7 +52,7 @@ def _direction(factor: np.ndarray, vectors: np.ndarray, held: np.ndarray, move: 
         move[i] = 0.0 if held[i] else move[i] - total / moving
 
 
-@jit()
+@inner(_nrt=True)
 def newton_step(
     kernel: np.ndarray,
     limits: np.ndarray,

@@ -1,8 +1,11 @@
-"""Choose an SVM's kernel and C by cross-validation, with the answer of the exhaustive search.
+"""Choose an SVM's kernel and C by cross-validation, without solving every problem in full.
 
-Three things save work. Each problem starts from the solution of a neighbouring one. A larger C is
-not solved when no dual has reached the smaller one. And a setting is dropped as soon as its errors
-so far exceed the best setting's total, which is why the hardest folds are tried first.
+- Each problem starts from the solution of a neighbouring one.
+- A larger C is not solved when no dual has reached the smaller one.
+- A setting is dropped once its errors so far exceed the best setting's total, so the hardest folds
+  are tried first.
+- A problem is solved only until its held-out predictions are beyond doubt. A rough first pass
+  settles just the errors, which is enough to drop most settings. Only a second pass can win.
 """
 
 from collections.abc import Iterable
@@ -11,22 +14,49 @@ from typing import NamedTuple
 import numpy as np
 
 from bids_app.core.compiled import jit
-from bids_app.learning.active_set import dot
+from bids_app.learning.lanes import (
+    WIDTH,
+    aligned_zeros,
+    if_above,
+    inner,
+    load,
+    spread,
+    store,
+    total,
+)
 from bids_app.learning.search import TIE
-from bids_app.learning.smo import Kernel, class_pairs, solve
+from bids_app.learning.smo import DUAL, LIMIT, TOLERANCE, Kernel, Problem, empty_problem, solve
+from bids_app.learning.voting import class_pairs, wins
 
-SEARCH_TOLERANCE = 1e-3  # the default of scikit-learn's SVC
+ROUGH, FINE = 0.1, 1e-3  # where the tolerance of each pass starts. FINE is where SVC's ends
+DOUBT = 4.0  # how far a held-out decision is taken to be from its optimum, in tolerances
+FEW_BOUND = 0.15  # with a smaller share of its duals at their limit, a solution barely follows C
 
 
 class Trials(NamedTuple):
     """The inner splits. Each row that a split tests is one case."""
 
-    y: np.ndarray  # (n,) coded labels
-    weights: np.ndarray  # (splits, n) class weights; 0 outside the training rows
-    rows: np.ndarray  # (cases,) the row of each case, split after split
-    shares: np.ndarray  # (cases,) what a wrong answer costs
-    edges: np.ndarray  # (splits + 1,) where each split's cases begin
     pairs: np.ndarray  # (pairs, 2)
+    sides: np.ndarray  # (pairs, padded n) -1 for the pair's first class, 1 for its second, or 0
+    weights: np.ndarray  # (splits, padded n) class weights; 0 outside the training rows
+    edges: np.ndarray  # (splits + 1,) where each split's cases begin
+    rows: np.ndarray  # (cases,)
+    labels: np.ndarray  # (cases,)
+    shares: np.ndarray  # (cases,) what a wrong answer costs
+
+
+class Progress(NamedTuple):
+    """The state of a search."""
+
+    Cs: np.ndarray  # ascending
+    duals: np.ndarray  # (splits, Cs, k, padded n) each row's last dual against each other class
+    solved: np.ndarray  # (splits, Cs, pairs) whether there are any yet
+    decisions: np.ndarray  # (Cs, cases, pairs) for this kernel
+    hardness: np.ndarray  # (splits,) a running mean of the loss
+    # Of each pair's latest solution on this kernel and split, (pairs,):
+    latest: np.ndarray  # the position of its C, or -1
+    bound: np.ndarray  # the share of its non-zero duals that are at their limit
+    doubts: np.ndarray  # the margin for error of its decisions
 
 
 class Choice(NamedTuple):
@@ -40,136 +70,182 @@ class Choice(NamedTuple):
 
 def plan_trials(y: np.ndarray, weights: np.ndarray, shares: np.ndarray) -> Trials:
     """From the (splits, n) arrays of `search.training_weights` and `search.score_shares`."""
+    pairs = class_pairs(int(y.max()) + 1)
+    sides, wide = aligned_zeros((len(pairs), len(y))), aligned_zeros(weights.shape)
+    sides[:, : len(y)] = 1.0 * (y == pairs[:, 1:]) - (y == pairs[:, :1])
+    wide[:, : len(y)] = weights
     splits, rows = np.nonzero(shares)
     edges = np.searchsorted(splits, np.arange(len(shares) + 1))
-    pairs = class_pairs(int(y.max()) + 1)
-    return Trials(y, np.ascontiguousarray(weights), rows.copy(), shares[splits, rows], edges, pairs)
+    return Trials(pairs, sides, wide, edges, rows.copy(), y[rows], shares[splits, rows])
 
 
 def search_kernels(kernels: Iterable[tuple[int, Kernel]], Cs: np.ndarray, trials: Trials) -> Choice:
     """The best of (rank, kernel) x ascending `Cs`. Ties go to the smallest C, then lowest rank.
 
-    The order of `kernels` affects only the speed: similar ones should follow each other.
+    The order of `kernels` matters to the speed: similar ones should follow each other.
     """
-    n_splits, n = trials.weights.shape
-    warm = np.zeros((n_splits, len(Cs), trials.pairs.max() + 1, n))
-    decisions = np.zeros((len(Cs), len(trials.rows), len(trials.pairs)))
-    hardness = np.zeros(n_splits)
-    best = Choice(0, 0, np.inf, decisions[0])
-    for visit, (rank, kernel) in enumerate(kernels):
-        allowed = np.full(len(Cs), best.loss - TIE)
-        allowed[: best.C + (rank < best.kernel)] = best.loss + TIE
-        order = np.argsort(-hardness, kind="stable")
-        losses = _try_kernel(kernel, Cs, trials, order, allowed, warm, decisions, hardness)
-        for c in np.flatnonzero(losses <= allowed).tolist():
+    progress, problem = _start(trials, Cs), empty_problem(trials.sides.shape[1])
+    best = Choice(0, 0, np.inf, progress.decisions[0])
+    for rank, kernel in kernels:
+        spare = np.full(len(Cs), best.loss - TIE)
+        spare[: best.C + (rank < best.kernel)] = best.loss + TIE
+        order = (-progress.hardness).argsort(kind="stable")
+        task = (kernel, problem, trials, progress, order, spare)
+        if best.loss < np.inf:
+            alive = _losses(*task, ROUGH) <= spare
+            if not alive.any():
+                continue
+            spare[~alive] = -1
+        losses = _losses(*task, FINE)
+        for c in np.flatnonzero(losses <= spare).tolist():
             wins_tie = (c, rank) < (best.C, best.kernel)
             if losses[c] < best.loss + (TIE if wins_tie else -TIE):
-                best = Choice(rank, c, float(losses[c]), decisions[c].copy())
+                best = Choice(rank, c, float(losses[c]), progress.decisions[c].copy())
     return best
 
 
-@jit()
-def _tally(decisions: np.ndarray, case: int, pairs: np.ndarray, scores: np.ndarray) -> int:
-    """Each class's votes, plus under a third of a vote for confidence. Returns the winner."""
-    winner = 0
-    for label in range(len(scores)):
-        votes, confidence = 0, 0.0
-        for pair in range(len(pairs)):
-            side = (pairs[pair, 1] == label) - (pairs[pair, 0] == label)
-            votes += side == (1 if decisions[case, pair] > 0 else -1)
-            confidence += side * decisions[case, pair]
-        scores[label] = votes + confidence / (3 * (abs(confidence) + 1))
-        winner = label if scores[label] > scores[winner] else winner
-    return winner
+def _start(trials: Trials, Cs: np.ndarray) -> Progress:
+    (n_splits, width), n_pairs = trials.weights.shape, len(trials.pairs)
+    return Progress(
+        Cs=Cs,
+        duals=aligned_zeros((n_splits, len(Cs), int(trials.pairs.max()) + 1, width)),
+        solved=np.zeros((n_splits, len(Cs), n_pairs), dtype=bool),
+        decisions=np.zeros((len(Cs), len(trials.rows), n_pairs)),
+        hardness=np.zeros(n_splits),
+        latest=np.zeros(n_pairs, dtype=np.intp),
+        bound=np.zeros(n_pairs),
+        doubts=np.zeros(n_pairs),
+    )
 
 
-@jit()
-def class_scores(decisions: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """(n, k) from (n, pairs): `SVC`'s one-against-the-rest shape of one-against-one decisions."""
-    scores = np.empty((len(decisions), pairs[-1, 1] + 1))
-    for case in range(len(decisions)):
-        _tally(decisions, case, pairs, scores[case])
-    return scores
+@inner(forceinline=True)
+def _pose(
+    state: np.ndarray, trials: Trials, progress: Progress, split: int, c: int, pair: int
+) -> None:
+    """Set a pair's limits, and start from its duals on the last kernel or at the last C."""
+    source, growth = progress.latest[pair], 1.0
+    if source < 0 or (progress.bound[pair] > FEW_BOUND and progress.solved[split, c, pair]):
+        source = c
+    elif progress.bound[pair] > FEW_BOUND:
+        growth = progress.Cs[c] / progress.Cs[source]
+    start, first, second = (
+        progress.duals[split, source],
+        trials.pairs[pair, 0],
+        trials.pairs[pair, 1],
+    )
+    for at in range(0, state.shape[1], WIDTH):
+        side = load(trials.sides, pair, at)
+        store(state, LIMIT, at, side * spread(progress.Cs[c]) * load(trials.weights, split, at))
+        dual = if_above(side, spread(0.0), load(start, first, at), load(start, second, at))
+        store(state, DUAL, at, dual * spread(growth) * side * side)
 
 
-@jit()
-def _solve_pair(
+@inner(forceinline=True)
+def _keep(
+    state: np.ndarray, trials: Trials, progress: Progress, split: int, c: int, pair: int
+) -> None:
+    """Remember a pair's duals, as a start for its neighbours."""
+    kept, first, second = progress.duals[split, c], trials.pairs[pair, 0], trials.pairs[pair, 1]
+    zero, one = spread(0.0), spread(1.0)
+    bound, support = zero, zero
+    for at in range(0, state.shape[1], WIDTH):
+        side, dual = load(trials.sides, pair, at), load(state, DUAL, at)
+        store(kept, first, at, if_above(side, zero, dual, load(kept, first, at)))
+        store(kept, second, at, if_above(zero, side, dual, load(kept, second, at)))
+        nearly = spread(0.999999) * side * load(state, LIMIT, at)
+        bound = bound + if_above(side * dual, nearly, one, zero)
+        support = support + if_above(side * dual, zero, one, zero)
+    progress.bound[pair] = total(bound) / (total(support) + 1e-9)
+    progress.solved[split, c, pair], progress.latest[pair] = True, c
+
+
+@inner()
+def _decide(
     kernel: Kernel,
+    problem: Problem,
     trials: Trials,
+    progress: Progress,
     split: int,
+    c: int,
     pair: int,
-    C: float,
-    warm: np.ndarray,
-    smaller: np.ndarray,
-    ratio: float,
-    decisions: np.ndarray,
-    scratch: np.ndarray,
-) -> bool:
-    first, second = trials.pairs[pair, 0], trials.pairs[pair, 1]
-    y, n = trials.y, len(trials.y)
-    known = False
-    for row in range(n):
-        side = (y[row] == second) - (y[row] == first)
-        scratch[0, row] = side * C * trials.weights[split, row]
-        scratch[1, row] = warm[first if side > 0 else second, row] * abs(side)
-        known |= scratch[1, row] != 0
-    if not known:
-        for row in range(n):
-            if scratch[0, row] != 0:
-                scratch[1, row] = ratio * smaller[first if y[row] == second else second, row]
-    intercept = solve(kernel, scratch[0], scratch[1], SEARCH_TOLERANCE)
-    bounded = False
-    for row in range(n):
-        if scratch[0, row] != 0:
-            warm[first if y[row] == second else second, row] = scratch[1, row]
-            bounded |= abs(scratch[1, row]) > 0.999999 * abs(scratch[0, row])
+    tolerance: float,
+) -> None:
+    """Solve one pair of classes, and record its decisions on the split's cases."""
+    state = problem.state
+    _pose(state, trials, progress, split, c, pair)
+    intercept = solve(kernel, problem, tolerance)
+    _keep(state, trials, progress, split, c, pair)
+    progress.doubts[pair] = DOUBT * tolerance if tolerance > TOLERANCE else 0.0
     for case in range(trials.edges[split], trials.edges[split + 1]):
-        decisions[case, pair] = intercept + dot(
-            kernel.exact, trials.rows[case], scratch, np.intp(1), n
-        )
-    return bounded
+        sums = spread(0.0)
+        for at in range(0, state.shape[1], WIDTH):
+            sums = sums + load(state, DUAL, at) * load(kernel.exact, trials.rows[case], at)
+        progress.decisions[c, case, pair] = intercept + total(sums)
 
 
-@jit()
-def _try_kernel(
+@inner(forceinline=True)
+def _least_certain(decisions: np.ndarray, doubts: np.ndarray) -> tuple[int, float]:
+    """The pair whose sign is most in doubt, and a tolerance that should settle it."""
+    pair, least = 0, np.inf
+    for other in range(len(doubts)):
+        if doubts[other] > 0 and abs(decisions[other]) / doubts[other] < least:
+            pair, least = other, abs(decisions[other]) / doubts[other]
+    shrink = 0.1 if least < 0.15 else 0.7 * least if least < 1 else 0.3
+    return pair, shrink * doubts[pair] / DOUBT
+
+
+@inner(forceinline=True)
+def _split_loss(
     kernel: Kernel,
-    Cs: np.ndarray,
+    problem: Problem,
     trials: Trials,
+    progress: Progress,
+    split: int,
+    c: int,
+    tolerance: float,
+) -> float:
+    """The cost of one split's errors at one C. In the rough pass it may be too low."""
+    first, last = trials.edges[split], trials.edges[split + 1]
+    for pair in range(len(trials.pairs)):
+        if progress.latest[pair] < 0 or progress.bound[pair] > 0:
+            _decide(kernel, problem, trials, progress, split, c, pair, tolerance)
+        else:
+            for case in range(first, last):
+                progress.decisions[c, case, pair] = progress.decisions[
+                    progress.latest[pair], case, pair
+                ]
+    loss, k, doubts = 0.0, progress.duals.shape[2], progress.doubts
+    for case in range(first, last):
+        decisions, label = progress.decisions[c, case], trials.labels[case]
+        while not wins(decisions, doubts, k, label, 0.0 if tolerance > FINE else -1.0):
+            if not wins(decisions, doubts, k, label, 1.0):
+                loss += trials.shares[case]
+                break
+            pair, finer = _least_certain(decisions, doubts)
+            _decide(kernel, problem, trials, progress, split, c, pair, finer)
+    return loss
+
+
+@jit(no_cfunc_wrapper=True)
+def _losses(
+    kernel: Kernel,
+    problem: Problem,
+    trials: Trials,
+    progress: Progress,
     order: np.ndarray,
-    allowed: np.ndarray,
-    warm: np.ndarray,
-    decisions: np.ndarray,
-    hardness: np.ndarray,
+    spare: np.ndarray,
+    tolerance: float,
 ) -> np.ndarray:
-    losses, scores = np.zeros(len(Cs)), np.empty(warm.shape[2])
-    scratch, bounded = np.empty((2, len(trials.y))), np.empty(len(trials.pairs))
+    """Each C's loss on one kernel, counted only until it passes `spare`."""
+    losses = np.empty(len(spare))
+    for c in range(len(spare)):
+        losses[c] = 0.0
     for split in order:
-        last = -1
-        for c in range(len(Cs)):
-            if losses[c] > allowed[c]:
-                continue
-            for pair in range(len(trials.pairs)):
-                if last < 0 or bounded[pair]:
-                    source = c if last < 0 else last
-                    bounded[pair] = _solve_pair(
-                        kernel,
-                        trials,
-                        split,
-                        pair,
-                        Cs[c],
-                        warm[split, c],
-                        warm[split, source],
-                        Cs[c] / Cs[source],
-                        decisions[c],
-                        scratch,
-                    )
-                else:
-                    for case in range(trials.edges[split], trials.edges[split + 1]):
-                        decisions[c, case, pair] = decisions[last, case, pair]
-            last, loss = c, 0.0
-            for case in range(trials.edges[split], trials.edges[split + 1]):
-                if _tally(decisions[c], case, trials.pairs, scores) != trials.y[trials.rows[case]]:
-                    loss += trials.shares[case]
-            losses[c] += loss
-            hardness[split] += 0.05 * (loss - hardness[split])
+        for pair in range(len(trials.pairs)):
+            progress.latest[pair] = -1
+        for c in range(len(spare)):
+            if losses[c] <= spare[c]:
+                loss = _split_loss(kernel, problem, trials, progress, split, c, tolerance)
+                losses[c] += loss
+                progress.hardness[split] += 0.05 * (loss - progress.hardness[split])
     return losses

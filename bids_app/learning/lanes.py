@@ -3,13 +3,16 @@
 LLVM's own vectoriser gives up on searches for a maximum, and spends most of an 80-number loop in
 its scalar remainder. These functions say what is meant in LLVM's portable vector type, which
 becomes one AVX-512 register, two of AVX2 or four of NEON, with the same results on each.
-They exist only inside `@jit` functions, and check no bounds: pad arrays with `padded`.
+They exist only inside `@jit` functions, and check no bounds: make arrays with `aligned_zeros`.
 """
 
 import operator
 from collections.abc import Callable
+from functools import partial
+from math import prod
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -22,10 +25,31 @@ _INT = ir.IntType(32)
 _INTS = ir.VectorType(_INT, WIDTH)
 
 
-@jit()
+# For functions that allocate nothing and are called only by compiled code. Counting references to
+# their arrays would cost as much as their work, and a Python entry point would double compilation.
+inner = partial(jit, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
 def padded(n: int) -> int:
     """The next multiple of `WIDTH`."""
     return -(-n // WIDTH) * WIDTH
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: type = np.float64) -> np.ndarray:
+    """Zeros whose last axis is padded and starts on a cache line: a load across two costs double."""
+    shape = (*shape[:-1], padded(shape[-1]))
+    memory: np.ndarray = np.zeros(prod(shape) + WIDTH, dtype)
+    start = -memory.ctypes.data % 64 // memory.itemsize
+    return memory[start : start + prod(shape)].reshape(shape)
+
+
+@inner(fastmath={"reassoc", "contract"})
+def dot(first: np.ndarray, row: int, second: np.ndarray, other: int, length: int) -> float:
+    """`first[row, :length] @ second[other, :length]`, which needs no padding."""
+    result = 0.0
+    for k in range(length):
+        result += first[row, k] * second[other, k]
+    return result
 
 
 class Lanes(types.Type):
@@ -55,12 +79,13 @@ def load(_: Any, array: Any, row: Any, start: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, row: Any, start: Any, lanes: Any) -> Any:
-    """`array[row, start : start + WIDTH] = lanes`."""
+    """`array[row, start : start + WIDTH] = lanes`, rounded if the array is the narrower."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[3], _address(context, builder, signature, values), align=4)
+        stored = builder.fptrunc(values[3], context.get_value_type(Lanes(array.dtype)))
+        builder.store(stored, _address(context, builder, signature, values), align=4)
 
-    return types.none(array, types.intp, types.intp, Lanes(array.dtype)), build
+    return types.none(array, types.intp, types.intp, lanes), build
 
 
 @intrinsic
@@ -76,17 +101,26 @@ def larger(_: Any, first: Any, second: Any) -> Any:
 
 
 @intrinsic
-def largest(_: Any, lanes: Any) -> Any:
-    """The largest lane."""
+def if_above(_: Any, lanes: Any, threshold: Any, then: Any, otherwise: Any) -> Any:
+    """`np.where(lanes > threshold, then, otherwise)`."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        best = values[0]
-        for distance in (8, 4, 2, 1):
-            partners = _INTS([lane ^ distance for lane in range(WIDTH)])
-            best = _larger(builder, best, builder.shuffle_vector(best, best, partners))
-        return builder.extract_element(best, _INT(0))
+        return builder.select(builder.fcmp_ordered(">", *values[:2]), *values[2:])
 
-    return lanes.dtype(lanes), build
+    return then(lanes, lanes, then, then), build
+
+
+@intrinsic
+def largest(_: Any, lanes: Any) -> Any:
+    """The largest lane."""
+    return lanes.dtype(lanes), lambda _, builder, __, values: _fold(builder, values[0], _larger)
+
+
+@intrinsic
+def total(_: Any, lanes: Any) -> Any:
+    """The sum of the lanes."""
+    add = ir.IRBuilder.fadd
+    return lanes.dtype(lanes), lambda _, builder, __, values: _fold(builder, values[0], add)
 
 
 @intrinsic
@@ -128,6 +162,15 @@ def _repeat(builder: Any, number: Any) -> Any:
 
 def _larger(builder: Any, first: Any, second: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", first, second), first, second)
+
+
+def _fold(builder: Any, lanes: Any, combine: Callable[..., Any]) -> Any:
+    for half in (8, 4, 2, 1):
+        indices = ir.VectorType(_INT, half)
+        low, high = (indices(list(range(start, start + half))) for start in (0, half))
+        halves = [builder.shuffle_vector(lanes, lanes, part) for part in (low, high)]
+        lanes = combine(builder, *halves)
+    return builder.extract_element(lanes, _INT(0))
 
 
 def _define(symbol: Callable[..., Any], instruction: str) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bids_app.core.compiled import jit
-from bids_app.learning.active_set import dot
+from bids_app.learning.lanes import dot, inner
 
 MEMORY = 10
 MOST_STEPS = 50_000
@@ -24,7 +24,7 @@ class Design(NamedTuple):
     variances: np.ndarray  # (q,) the mean square of each column
 
 
-@jit(fastmath={"contract"})
+@inner(fastmath={"contract"})
 def _misfit(
     scores: np.ndarray, y: np.ndarray, weights: np.ndarray, errors: np.ndarray
 ) -> tuple[float, float]:
@@ -57,13 +57,13 @@ def _misfit(
     return loss, curvature / (rows - 1 + implied)
 
 
-@jit(fastmath={"contract"})
+@inner(fastmath={"contract"})
 def _add(target: np.ndarray, row: int, factor: float, source: np.ndarray, other: int) -> None:
     for k in range(target.shape[1]):
         target[row, k] += factor * source[other, k]
 
 
-@jit()
+@inner()
 def _precondition(
     direction: np.ndarray,
     moves: np.ndarray,

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from bids_app.learning.base import ClassWeight, column_blocks, positive_numbers
-from bids_app.learning.lanes import padded
+from bids_app.learning.lanes import aligned_zeros
 from bids_app.learning.search import Folds
 from bids_app.learning.smo import Kernel, empty_kernel
 from bids_app.learning.svm import PairwiseSVC
@@ -132,7 +132,7 @@ def _mixtures(
 ) -> Iterator[tuple[int, Kernel]]:
     """Each weight set's rank and kernel on `rows`. Every kernel overwrites the one before."""
     n = len(rows)
-    stack, kernel = np.zeros((len(grams), n, padded(n))), empty_kernel(n)
+    stack, kernel = aligned_zeros(grams.shape), empty_kernel(n)
     for layer, gram in zip(stack, grams, strict=True):
         layer[:, :n] = gram[rows][:, rows]
     layers, mixed = stack.reshape(len(grams), -1), kernel.exact.reshape(-1)

@@ -11,101 +11,111 @@ copy of the kernel. The duals stay float64, the float64 kernel confirms the answ
 rounding could matter, and a Newton step takes over when the pairs crawl.
 """
 
-from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
 from bids_app.core.compiled import jit
 from bids_app.learning.active_set import newton_step
-from bids_app.learning.lanes import WIDTH, larger, largest, load, padded, spread, store, tag, tagged
+from bids_app.learning.lanes import (
+    WIDTH,
+    aligned_zeros,
+    if_above,
+    inner,
+    larger,
+    largest,
+    load,
+    spread,
+    store,
+    tag,
+    tagged,
+    total,
+)
+from bids_app.learning.voting import class_pairs
 
 TOLERANCE = 1e-6  # the violation of optimality left in a model, in units of the margin
 MOST_ROUNDS = 20_000
 AT_BOUND = 1e-11  # of a limit: what rounding leaves when two duals reach their bounds together
 BARRED = np.float32(-1e30)
-# Rows of the float32 workspace. RISE and FALL are 0 where a dual can, and BARRED where it cannot.
-RESIDUAL, DIAGONAL, RISE, FALL = range(4)
+LIMIT, DUAL, EXACT_RESIDUAL = np.arange(3)
+RESIDUAL, DIAGONAL, RISE, FALL = np.arange(4)  # RISE, FALL: 0 where a dual can, or else BARRED
 
 
 class Kernel(NamedTuple):
-    """A kernel in both precisions, each (n, padded(n))."""
+    """A kernel in both precisions, each (n, padded n)."""
 
     exact: np.ndarray
     coarse: np.ndarray
 
 
+class Problem(NamedTuple):
+    """Reusable memory. The caller fills `state[LIMIT]`, and `state[DUAL]` with a feasible start."""
+
+    state: np.ndarray  # (3, padded n) float64
+    work: np.ndarray  # (4, padded n) float32
+    starts: np.ndarray  # (n,) where each stretch of WIDTH rows with any in play begins
+    rows: np.ndarray  # (n,) a list of rows
+
+
+def empty_kernel(n: int) -> Kernel:
+    return Kernel(aligned_zeros((n, n)), aligned_zeros((n, n), np.float32))
+
+
+def empty_problem(n: int) -> Problem:
+    lists = np.zeros((2, n), np.intp)
+    return Problem(aligned_zeros((3, n)), aligned_zeros((4, n), np.float32), *lists)
+
+
 def prepare(gram: np.ndarray) -> Kernel:
     """A symmetric positive semi-definite (n, n) matrix, as the solver takes it."""
-    if not np.abs(gram).max() < 1e25:
+    if not -1e25 < gram.min() <= gram.max() < 1e25:
         raise ValueError("The kernel has missing or enormous values: standardise the features.")
     kernel = empty_kernel(len(gram))
     kernel.exact[:, : len(gram)] = kernel.coarse[:, : len(gram)] = gram
     return kernel
 
 
-def empty_kernel(n: int) -> Kernel:
-    """Zeros whose rows start on cache lines: a load that straddles two costs double."""
-
-    def zeros(dtype: type) -> np.ndarray:
-        memory: np.ndarray = np.zeros(n * padded(n) + WIDTH, dtype)
-        start = -memory.ctypes.data % 64 // memory.itemsize
-        return memory[start : start + n * padded(n)].reshape(n, -1)
-
-    return Kernel(zeros(np.float64), zeros(np.float32))
-
-
-@jit()
-def _mark(work: np.ndarray, row: int, dual: float, limit: float) -> None:
+@inner(forceinline=True)
+def _mark(state: np.ndarray, work: np.ndarray, row: int) -> None:
     """Record which ways a dual can move."""
-    high, low, slack = limit * (limit > 0), limit * (limit < 0), AT_BOUND * abs(limit)
+    limit, dual = state[LIMIT, row], state[DUAL, row]
+    high, slack = limit * (limit > 0), AT_BOUND * abs(limit)
     work[RISE, row] = BARRED * np.float32(high - dual <= slack)
-    work[FALL, row] = BARRED * np.float32(dual - low <= slack)
+    work[FALL, row] = BARRED * np.float32(dual - (limit - high) <= slack)
 
 
-@jit()
-def _refresh(
-    exact: np.ndarray,
-    limits: np.ndarray,
-    duals: np.ndarray,
-    starts: np.ndarray,
-    residual: np.ndarray,
-    work: np.ndarray,
-) -> float:
-    """Work out `residual[0] = y - kernel @ duals` afresh, less a level that is returned."""
-    for row in range(len(limits)):
-        residual[0, row] = 1.0 if limits[row] > 0 else -1.0
-        _mark(work, row, duals[row], limits[row])
-    anchor = 0
-    for row in range(len(limits)):
-        if duals[row] != 0:
-            dual = spread(duals[row])
-            for at in starts:
-                store(residual, 0, at, load(residual, 0, at) - dual * load(exact, row, at))
-            anchor = row if work[RISE, row] == work[FALL, row] else anchor
-    level = residual[0, anchor]
-    for row in range(len(limits)):
-        residual[0, row] -= level
-        work[RESIDUAL, row] = residual[0, row]
-    return level
+@inner()
+def _refresh(exact: np.ndarray, problem: Problem, starts: np.ndarray, level: float) -> None:
+    """Work out the residual, `y - kernel @ duals - level`, and `_mark` every dual afresh."""
+    state, work, _, support = problem
+    n_support = 0
+    for row in range(len(exact)):
+        support[n_support] = row
+        n_support += state[DUAL, row] != 0
+    zero, barred = spread(0.0), spread(np.float64(BARRED))
+    for at in starts:
+        limit, dual = load(state, LIMIT, at), load(state, DUAL, at)
+        residual = if_above(limit, zero, spread(1 - level), spread(-1 - level))
+        for row in support[:n_support]:
+            residual = residual - spread(state[DUAL, np.uintp(row)]) * load(exact, row, at)
+        store(state, EXACT_RESIDUAL, at, residual)
+        store(work, RESIDUAL, at, residual)
+        high = larger(limit, zero)
+        slack = spread(AT_BOUND) * larger(limit, zero - limit)
+        store(work, RISE, at, if_above(high - dual, slack, zero, barred))
+        store(work, FALL, at, if_above(dual - (limit - high), slack, zero, barred))
 
 
-@jit()
+@inner()
 def _pairwise_steps(
-    coarse: np.ndarray,
-    limits: np.ndarray,
-    duals: np.ndarray,
-    starts: np.ndarray,
-    work: np.ndarray,
-    tolerance: float,
-    most: int,
+    coarse: np.ndarray, problem: Problem, starts: np.ndarray, tolerance: float, most: int
 ) -> tuple[int, float]:
     """Take up to `most` steps. Returns their number, and a bound on the residual's drift."""
-    mask = WIDTH - 1
-    while mask < len(limits):
+    state, work, mask = problem.state, problem.work, WIDTH - 1
+    while mask < len(coarse):
         mask = 2 * mask + 1
     zero, barred = spread(np.float32(0)), spread(BARRED + BARRED)
-    i, j, step, level, drift = 0, 0, 0.0, np.float32(0), 0.0
+    i, j, step, level, drift = np.uint32(0), np.uint32(0), 0.0, np.float32(0), 0.0
     for taken in range(most):
         # Apply the last step, and find the dual that most wants to rise.
         highest, lowest = barred, barred
@@ -131,76 +141,70 @@ def _pairwise_steps(
         j = tag(largest(best), mask)
         bend = own + work[DIAGONAL, j] - (coarse[i, j] + coarse[i, j])
         step = np.float64((level - work[RESIDUAL, j]) / (bend if bend > least else least))
-        room_i = limits[i] * (limits[i] > 0) - duals[i]
-        room_j = duals[j] - limits[j] * (limits[j] < 0)
+        room_i = state[LIMIT, i] * (state[LIMIT, i] > 0) - state[DUAL, i]
+        room_j = state[DUAL, j] - state[LIMIT, j] * (state[LIMIT, j] < 0)
         room = room_i if room_i < room_j else room_j
         step = step if step < room else room
-        duals[i] += step
-        duals[j] -= step
-        _mark(work, i, duals[i], limits[i])
-        _mark(work, j, duals[j], limits[j])
+        state[DUAL, i] += step
+        state[DUAL, j] -= step
+        _mark(state, work, i)
+        _mark(state, work, j)
         drift += 6e-8 * (step * (own + work[DIAGONAL, j]) + abs(level))
     return most, np.inf
 
 
-@jit()
-def _intercept(work: np.ndarray) -> float:
+@inner()
+def _intercept(work: np.ndarray, starts: np.ndarray) -> float:
     """The mean residual of the free duals or, with none, the middle of the optimal range."""
-    total, free, low, high = 0.0, 0, -np.inf, np.inf
-    for row in range(work.shape[1]):
-        residual, rises, falls = work[RESIDUAL, row], work[RISE, row] == 0, work[FALL, row] == 0
-        total += residual * (rises & falls)
-        free += rises & falls
-        low = residual if rises & (residual > low) else low
-        high = residual if falls & (residual < high) else high
-    if free:
-        return total / free
-    return low if high == np.inf else high if low == -np.inf else (low + high) / 2
+    zero, one = spread(np.float32(0)), spread(np.float32(1))
+    sums, counts, lows, highs = zero, zero, spread(BARRED), spread(BARRED)
+    for at in starts:
+        residual, rise, fall = load(work, RESIDUAL, at), load(work, RISE, at), load(work, FALL, at)
+        free = if_above(zero, rise + fall, zero, one)
+        sums, counts = sums + free * residual, counts + free
+        lows, highs = larger(lows, residual + rise), larger(highs, fall - residual)
+    if total(counts) > 0:
+        return total(sums) / total(counts)
+    low, high = largest(lows), -largest(highs)
+    has_low, has_high = low > BARRED / 2, high < -BARRED / 2  # one class alone has only one
+    return (low * has_low + high * has_high) / (has_low + has_high) if has_low | has_high else 0.0
 
 
-@jit()
-def solve(kernel: Kernel, limits: np.ndarray, duals: np.ndarray, tolerance: float) -> float:
-    """Improve feasible `duals` (n,) in place, from zeros or a warm start. Returns the intercept.
+@jit(_nrt=False, no_cfunc_wrapper=True)
+def solve(kernel: Kernel, problem: Problem, tolerance: float) -> float:
+    """Improve `problem.state[DUAL]` in place, and return the intercept.
 
-    Rows in play are visited `WIDTH` at a time, so it is fastest when they lie together.
+    Rows are visited `WIDTH` at a time, so it is fastest when those in play lie together.
     """
-    n, width = kernel.exact.shape
-    work, residual = np.empty((4, width), np.float32), np.empty((1, width))
-    starts, free = np.empty(width // WIDTH, np.intp), np.empty(n, np.intp)
-    n_starts = 0
-    for row in range(width):
-        work[RISE, row] = work[FALL, row] = BARRED
-        work[RESIDUAL, row] = residual[0, row] = 0.0
-        work[DIAGONAL, row] = kernel.coarse[row, row] if row < n else 0.0
-        if row < n and limits[row] != 0 and (n_starts == 0 or row >= starts[n_starts - 1] + WIDTH):
-            starts[n_starts] = row - row % WIDTH
-            n_starts += 1
-    if n_starts == 0:
-        return 0.0
+    state, work, starts, free = problem
+    n, n_starts = len(kernel.exact), 0
+    for row in range(n):
+        work[DIAGONAL, row] = kernel.coarse[row, row]
+    for at in range(0, n, WIDTH):
+        starts[n_starts] = at
+        n_starts += largest(load(state, LIMIT, at) * load(state, LIMIT, at)) > 0
     starts = starts[:n_starts]
-    most, spent, newton_due = 2 * WIDTH * n_starts, 0.0, False
+    most, level, spent, crawling = 2 * WIDTH * n_starts + WIDTH, 0.0, 0.0, False
     for _ in range(MOST_ROUNDS):
-        level = _refresh(kernel.exact, limits, duals, starts, residual, work)
-        if newton_due:
+        _refresh(kernel.exact, problem, starts, level)
+        if crawling:
             n_free = 0
             for row in range(n):
                 free[n_free] = row
-                n_free += work[RISE, row] == 0 and work[FALL, row] == 0
+                n_free += state[LIMIT, row] != 0 and work[RISE, row] == work[FALL, row]
             if spent > n_free * n_free * (8 + n_free / 10):  # about its cost in nanoseconds
-                newton_step(kernel.exact, limits, duals, residual[0], free[:n_free])
-                spent, newton_due = 0.0, False
+                newton_step(
+                    kernel.exact, state[LIMIT], state[DUAL], state[EXACT_RESIDUAL], free[:n_free]
+                )
+                spent, crawling = 0.0, False
                 continue
-        taken, drift = _pairwise_steps(kernel.coarse, limits, duals, starts, work, tolerance, most)
+        taken, drift = _pairwise_steps(kernel.coarse, problem, starts, tolerance, most)
+        level += _intercept(work, starts)
         if drift < tolerance / 4:
-            return level + _intercept(work)
+            return level
         spent += taken * (30 + 3 * n_starts)
-        newton_due = taken == most
+        crawling = taken == most
     raise ValueError("The SVM did not converge: standardise the features, or use a smaller C.")
-
-
-def class_pairs(n_classes: int) -> np.ndarray:
-    """(n_pairs, 2): (0, 1), (0, 2), ... (1, 2), ... A positive decision favours the second."""
-    return np.array(list(combinations(range(n_classes), 2)), dtype=np.intp).reshape(-1, 2)
 
 
 def solve_pairs(gram: np.ndarray, y: np.ndarray, C: float | np.ndarray) -> tuple[np.ndarray, ...]:
@@ -218,9 +222,11 @@ def solve_pairs(gram: np.ndarray, y: np.ndarray, C: float | np.ndarray) -> tuple
         block = np.asarray(gram[rows][:, rows], dtype=np.float64)
         means = block.mean(axis=0)
         kernel = prepare(block - means - means[:, None] + means.mean())
-        limits, found = np.where(y[rows] == second, 1, -1) * bounds[rows], np.zeros(len(rows))
-        intercepts[pair] = solve(kernel, limits, found, TOLERANCE) - means @ found
-        duals[pair, rows] = found
+        problem = empty_problem(len(rows))
+        problem.state[LIMIT, : len(rows)] = np.where(y[rows] == second, 1, -1) * bounds[rows]
+        intercept = solve(kernel, problem, TOLERANCE)
+        duals[pair, rows] = problem.state[DUAL, : len(rows)]
+        intercepts[pair] = intercept - means @ duals[pair, rows]
     return duals, intercepts
 
 

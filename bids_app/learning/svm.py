@@ -14,9 +14,10 @@ from bids_app.learning.base import (
     positive_numbers,
     softmax,
 )
-from bids_app.learning.kernel_search import Choice, class_scores, plan_trials, search_kernels
+from bids_app.learning.kernel_search import Choice, plan_trials, search_kernels
 from bids_app.learning.search import Folds, inner_splits, score_shares, training_weights
-from bids_app.learning.smo import Kernel, class_pairs, prepare, solve_pairs
+from bids_app.learning.smo import Kernel, prepare, solve_pairs
+from bids_app.learning.voting import class_scores
 
 LINEAR_CS = tuple(2.0**power for power in range(-7, 4))
 RBF_CS = tuple(2.0**power for power in range(-1, 8))
@@ -27,7 +28,7 @@ SLOPES = (1e-3, 1e3)  # log-odds for one unit of the margin: from no information
 class PairwiseSVC(ScoringLearner):
     """What the SVMs share: the search, one-against-one voting, and probabilities.
 
-    Decisions have a column for each of `smo.class_pairs`, positive for the pair's second class.
+    Decisions have a column for each of `voting.class_pairs`, positive for the pair's second class.
     """
 
     cv: Folds
@@ -48,10 +49,7 @@ class PairwiseSVC(ScoringLearner):
         return X @ self.coef_.T + self.intercept_
 
     def _scores(self, decisions: np.ndarray) -> np.ndarray:
-        pairs = class_pairs(len(self.classes_))
-        if decisions.shape[1:] != (len(pairs),):
-            raise ValueError("The model does not have one decision for each pair of classes.")
-        return decisions * [0.0, 1.0] if len(pairs) == 1 else class_scores(decisions, pairs)
+        return class_scores(decisions, len(self.classes_))
 
     def _search(
         self,
@@ -66,7 +64,7 @@ class PairwiseSVC(ScoringLearner):
         rows = np.argsort(y, kind="stable")  # the solver is fastest when a class lies together
         trials = plan_trials(y[rows], weights[:, rows], shares[:, rows])
         choice = search_kernels(kernels(rows), Cs, trials)
-        tested = trials.y[trials.rows]
+        tested = trials.labels
         weight = class_weights(self.class_weight, y, self.classes_)[tested]
         self.slope_ = fit_slope(self._scores(choice.decisions), tested, weight)
         self.best_score_ = 1 - choice.loss if splits else None
