@@ -84,7 +84,7 @@ def _atrophy(volume_factors: Array) -> Image:
     growth -= fluid * _nearby(growth / fluid_nearby)
     waves, squared = _waves()
     potential = _forward(growth) / np.maximum(squared, np.float32(1e-9))
-    backwards = np.stack([_back(-1j * wave * potential) for wave in waves], axis=-1)
+    backwards = np.stack([_back(1j * wave * potential) for wave in waves], axis=-1)
     voxels = np.indices(on.shape, dtype=np.float32).reshape(3, -1).T.reshape(backwards.shape)
     step = backwards / 4
     for _ in range(2):
