@@ -1,0 +1,155 @@
+"""Head motion and eddy currents between the volumes of a diffusion series.
+
+Volumes of like weighting are fitted to their own mean. Those means differ too much in contrast
+to be compared directly, so each is modelled as a free function of the b = 0 mean.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from nibabel.affines import apply_affine, from_matvec
+from scipy import linalg, ndimage
+
+from bids_app.core.images import Array, Image
+from bids_app.imaging.affine import Basis, Prior, fit_affine
+from bids_app.imaging.masks import density
+from bids_app.imaging.resampling import resample, smooth
+
+_LIKE_WEIGHTING = (1.0, 500.0)
+_EDDY = Prior(zoom_sd=0.02, shear_sd=0.01, size_sd=0.0)
+_ROUNDS = 2
+_DEPTH_MM = 8.0
+_DETAIL_MM = 16.0
+_LEAST_DETAIL_SCORE = 0.3
+_UNLIKE_ERROR_VOXELS = 0.3
+
+
+def estimate_motion(
+    volumes: Sequence[Image], bvals: Array, directions: Array, brain: Array
+) -> Array:
+    """(n, 4, 4): for each volume, the matrix from a common world to where it shows that point.
+
+    The common world is that of the first volume with b = 0. `brain` is a rough mask.
+    """
+    grid = volumes[0].grid
+    weights = Image(np.clip(5 * density(brain, grid, 12.0), 0, 1), grid.affine)
+    interior = ndimage.distance_transform_edt(brain, grid.spacing) > _DEPTH_MM
+    points = apply_affine(grid.affine, np.argwhere(brain)[::20])
+    groups = np.digitize(bvals, _LIKE_WEIGHTING)
+    gradients = np.sqrt(bvals / bvals.max())[:, None] * directions
+    matrices, means = np.empty((len(volumes), 4, 4)), {}
+    for group in np.unique(groups):
+        members = np.flatnonzero(groups == group)
+        scans = [volumes[n] for n in members]
+        matrices[members] = _align_alike(scans, gradients[members], weights)
+        means[group] = mean_aligned(scans, matrices[members])
+        if group:
+            offset = _align_unlike(means[group], means[0], weights, interior)
+            # An offset within this fit's own error is more likely invented than found.
+            if displacements(offset[None], points)[0] > _UNLIKE_ERROR_VOXELS * grid.spacing.mean():
+                matrices[members] @= offset
+    return np.asarray(matrices @ np.linalg.inv(matrices[groups == 0][0]))
+
+
+def undo_motion(volumes: Sequence[Image], matrices: Array, mask: Array) -> Array:
+    """(voxels in the mask, n) values in the common world; NaN where a volume did not look.
+
+    Cubic splines blur each volume far less, and more alike, than trilinear weights would. Signal
+    that an eddy current spread out or piled up is put back.
+    """
+    affine, voxels = volumes[0].affine, np.argwhere(mask)
+    values = np.empty((len(volumes), len(voxels)), np.float32)
+    for row, volume, matrix in zip(values, volumes, matrices, strict=True):
+        points = apply_affine(np.linalg.inv(affine) @ matrix @ affine, voxels)
+        data = np.nan_to_num(volume.data)
+        row[:] = ndimage.map_coordinates(data, points.T, mode="mirror") * np.linalg.det(matrix)
+        row[((points < -0.5) | (points > np.array(mask.shape) - 0.5)).any(axis=1)] = np.nan
+    return values.T
+
+
+def rotate_directions(directions: Array, matrices: Array) -> Array:
+    """Each (n, 3) scanner direction as the head, turned back to the common world, felt it."""
+    rotations = np.array([linalg.polar(matrix[:3, :3])[0] for matrix in matrices])
+    return np.asarray(np.einsum("nji,nj->ni", rotations, directions))
+
+
+def displacements(matrices: Array, points: Array) -> Array:
+    """The root mean square distance (mm) by which each matrix moves the (points, 3)."""
+    moved = np.array([apply_affine(matrix, points) for matrix in matrices])
+    return np.asarray(np.sqrt(((moved - points) ** 2).sum(axis=2).mean(axis=1)))
+
+
+def _align_alike(scans: Sequence[Image], gradients: Array, weights: Image) -> Array:
+    """Rigid fits to the first scan, then to the mean: affine ones if there are gradients."""
+    if len(scans) == 1:
+        return np.eye(4)[None]
+    basis = Basis(scans[0], weights)
+    fits = [fit_affine(s, basis, levels=(20, 12), parameters=6, tolerance=0.01) for s in scans]
+    matrices = np.array([fit.matrix for fit in fits])
+    fwhm = max(2 * float(weights.grid.spacing.mean()), 5.0)
+    count = 12 if gradients.any() else 6
+    for _ in range(_ROUNDS):
+        basis = Basis(mean_aligned(scans, matrices), weights)
+        fits = [
+            fit_affine(scan, basis, starts=[start], levels=(fwhm,), parameters=count, prior=_EDDY)
+            for scan, start in zip(scans, matrices, strict=True)
+        ]
+        matrices = np.array([fit.matrix for fit in fits])
+    return np.asarray(matrices @ np.linalg.inv(_undistorted(matrices, gradients, basis.centre)))
+
+
+def _undistorted(matrices: Array, gradients: Array, centre: Array) -> Array:
+    """The matrix that a volume with no gradient would have, at the head's average position.
+
+    Eddy currents grow with the gradient, so the mean of a half-sphere of directions is itself
+    distorted. The intercept of a lightly penalised regression on the gradient is not.
+    """
+    design = np.column_stack([np.ones(len(gradients)), gradients])
+    shares = np.linalg.solve(design.T @ design + np.diag([0, 0.1, 0.1, 0.1]), design.T)[0]
+    parts = np.array([linalg.polar(matrix[:3, :3]) for matrix in matrices])
+    rotation, stretch = np.tensordot(shares, parts, 1)
+    linear = linalg.polar(rotation)[0] @ stretch
+    target = apply_affine(np.tensordot(shares, matrices, 1), centre)
+    return np.asarray(from_matvec(linear, target - linear @ centre))
+
+
+def mean_aligned(scans: Sequence[Image], matrices: Array) -> Image:
+    """The mean in the common world, of the scans that saw each voxel."""
+    grid = scans[0].grid
+    total, count = np.zeros((2, *grid.shape), np.float32)
+    for scan, matrix in zip(scans, matrices, strict=True):
+        values = resample(scan, grid, matrix).data
+        total += np.nan_to_num(values)
+        count += np.isfinite(values)
+    return Image(total / np.where(count, count, np.float32(np.nan)), grid.affine)
+
+
+def _align_unlike(image: Image, reference: Image, weights: Image, interior: Array) -> Array:
+    """A rigid fit across contrasts, on the detail inside the brain.
+
+    The outline gives only a start: CSF round the brain is bright at b = 0 alone, and on real
+    scans that displaces a fit of the outline by up to 4 mm.
+    """
+    outline = Basis(_ramps(reference, weights.data > 0.5), weights)
+    rough = fit_affine(image, outline, levels=(20, 10), parameters=6).matrix
+    if not interior.any():
+        return rough
+    basis = Basis(_ramps(_detail(reference, interior), interior))
+    levels = (7.0, max(4.0, 1.25 * float(image.grid.spacing.mean())))
+    detail, starts = _detail(image, interior), [np.eye(4), rough]
+    fit = fit_affine(detail, basis, starts=starts, levels=levels, parameters=6, keep=2)
+    return fit.matrix if fit.score > _LEAST_DETAIL_SCORE else rough
+
+
+def _detail(image: Image, inside: Array) -> Image:
+    """The log intensity without its shading, and NaN outside."""
+    floor = 0.05 * np.nanmean(image.data[inside])
+    logs = Image(np.where(inside, np.log(np.maximum(image.data, floor)), np.nan), image.affine)
+    return Image(logs.data - smooth(logs, _DETAIL_MM).data, image.affine)
+
+
+def _ramps(image: Image, inside: Array) -> Image:
+    """Channels whose mixes are the piecewise-linear functions of the image."""
+    knots = np.unique(np.nanpercentile(image.data[inside], [0, 10, 30, 50, 70, 90, 99.5]))
+    widths = np.append(np.diff(knots), knots[-1] - knots[0] + 1e-6)
+    return Image(np.clip((image.data[..., None] - knots) / widths, 0, 1), image.affine)
