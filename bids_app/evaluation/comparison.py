@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtr, stdtrit
 
+from bids_app.evaluation.metrics import variance_inflation
+
 
 class Comparison(NamedTuple):
     """The first method's mean score less the second's, its 95% interval and a two-sided test."""
@@ -35,7 +37,10 @@ def compare_methods(
         return Comparison(np.nan, np.nan, np.nan, np.nan, 0, np.nan)
     # Folds that agree exactly are no proof of certainty: allow one person in one fold.
     variance = max(differences.var(ddof=1), 1 / (n_test**2 * folds))
-    error = float(np.sqrt(variance * (1 / folds + n_test / n_train)))
+    people = n_train + n_test
+    # With many repeats the published correction is too small, and the intervals' own applies.
+    least = variance_inflation(people, folds * n_test) * n_test / people
+    error = float(np.sqrt(variance * max(1 / folds + n_test / n_train, least)))
     mean, dof = float(differences.mean()), folds - 1
     half = float(stdtrit(dof, 0.975)) * error
     p_value = float(2 * stdtr(dof, -abs(mean) / error))

@@ -14,12 +14,17 @@ UNDEFINED: Estimate = (np.nan, np.nan, np.nan)
 
 
 def proportion(value: float, n: float) -> Estimate:
-    """Wilson's score interval."""
+    """Wilson's score interval, with Poisson limits for counts under 3, where it is too short."""
     if np.isnan(value):
         return UNDEFINED
     centre = (n * value + Z**2 / 2) / (n + Z**2)
     half = Z * np.sqrt(n * value * (1 - value) + Z**2 / 4) / (n + Z**2)
-    return _around(value, centre - half, centre + half)
+    low, high = centre - half, centre + half
+    if 0 < n * value < 3:
+        low = min(low, gammaincinv(n * value, 0.05) / n)
+    if 0 < n * (1 - value) < 3:
+        high = max(high, 1 - gammaincinv(n * (1 - value), 0.05) / n)
+    return _around(value, low, high)
 
 
 def area_under_curve(value: float, positives: float, negatives: float) -> Estimate:

@@ -51,7 +51,7 @@ def summarise(
     }
 
 
-def variance_inflation(people: int, predictions: int) -> float:
+def variance_inflation(people: float, predictions: float) -> float:
     """How much more a cross-validated score varies than one from as many independent people.
 
     Each person is both tested and trained on, which can double the variance of one partition.

@@ -119,7 +119,7 @@ class MultinomialGP(ScoringLearner):
         """Log predictive probabilities. Rows go one by one, so that a batch changes no digit."""
         features, unseen = zip(*map(self._features, X), strict=True)
         means = np.array([(self.mean_ * row).sum(axis=1) for row in features])
-        if self.left_out_scores_ is not None:
+        if self.left_out_scores_ is not None and self.training_scores_ is not None:
             means = match_quantiles(means, self.left_out_scores_, self.training_scores_)
         probabilities = list(map(self._integrate, means, features, unseen))
         return np.log(np.maximum(probabilities, np.finfo(float).tiny))
@@ -134,7 +134,7 @@ class MultinomialGP(ScoringLearner):
     def _integrate(self, mean: Array, features: Array, unseen: float) -> Array:
         """The mean softmax over the predictive distribution of one row's scores."""
         c = len(mean) - 1
-        if self.root_ is None:
+        if self.deviations_ is not None:
             spread = features.astype(np.float32) @ self.deviations_
             spread = spread + np.sqrt(unseen) * _normal_points(c, spread.shape[1])
         else:

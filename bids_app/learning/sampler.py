@@ -70,7 +70,8 @@ def sample_posterior(
     """Draw `n_samples` per chain, and as many again while R-hat is 1.01 or more, up to a limit."""
     axes = np.linalg.eigh(-features.T @ features)[1]
     target = _target(features @ axes, y, mode @ axes, curvatures, n_chains)
-    chains, drawn = _chains(target, rng), []
+    chains = _chains(target, rng)
+    drawn: list[tuple[Array, ...]] = []
     for _ in range(MOST_ROUNDS):
         drawn.extend(islice(chains, n_samples))
         weights, scores, normaliser, likelihood = map(np.array, zip(*drawn, strict=True))

@@ -113,7 +113,7 @@ def correction(effect):
 
 def run(scale=1):
     MultinomialGP().fit(*cohort((5, 5), 1, 0)[:2]).predict(np.zeros((1, 12)))
-    sizes = np.multiply(CONTRASTS, scale)
+    sizes = [np.multiply(each, scale) for each in CONTRASTS]
     rows = [against_numpyro(sizes[0]), against_numpyro(sizes[-1])]
     for method in ("mcmc", "laplace"):
         rows += [fit_and_predict(method, each, max(20 // scale, 1)) for each in sizes]
