@@ -28,8 +28,9 @@ from bids_app.learning.search import TIE
 from bids_app.learning.smo import DUAL, LIMIT, TOLERANCE, Kernel, Problem, empty_problem, solve
 from bids_app.learning.voting import class_pairs, wins
 
-ROUGH, FINE = 0.1, 1e-3  # where the tolerance of each pass starts. FINE is where SVC's ends
-DOUBT = 4.0  # how far a held-out decision is taken to be from its optimum, in tolerances
+ROUGH, FINE = 0.06, 1e-3  # where the tolerance of each pass starts. FINE is where SVC's ends
+UNSCORED = 2.0  # worse than any loss
+DOUBT = 3.0  # how far a held-out decision is taken to be from its optimum, in tolerances
 FEW_BOUND = 0.15  # with a smaller share of its duals at their limit, a solution barely follows C
 
 
@@ -52,7 +53,7 @@ class Progress(NamedTuple):
     duals: np.ndarray  # (splits, Cs, k, padded n) each row's last dual against each other class
     solved: np.ndarray  # (splits, Cs, pairs) whether there are any yet
     decisions: np.ndarray  # (Cs, cases, pairs) for this kernel
-    hardness: np.ndarray  # (splits,) a running mean of the loss
+    easiness: np.ndarray  # (splits,) a running mean of minus the loss
     # Of each pair's latest solution on this kernel and split, (pairs,):
     latest: np.ndarray  # the position of its C, or -1
     bound: np.ndarray  # the share of its non-zero duals that are at their limit
@@ -85,22 +86,22 @@ def search_kernels(kernels: Iterable[tuple[int, Kernel]], Cs: np.ndarray, trials
     The order of `kernels` matters to the speed: similar ones should follow each other.
     """
     progress, problem = _start(trials, Cs), empty_problem(trials.sides.shape[1])
-    best = Choice(0, 0, np.inf, progress.decisions[0])
+    best = Choice(0, 0, UNSCORED, progress.decisions[0])
+    spare = np.empty(len(Cs))
     for rank, kernel in kernels:
-        spare = np.full(len(Cs), best.loss - TIE)
-        spare[: best.C + (rank < best.kernel)] = best.loss + TIE
-        order = (-progress.hardness).argsort(kind="stable")
-        task = (kernel, problem, trials, progress, order, spare)
-        if best.loss < np.inf:
-            alive = _losses(*task, ROUGH) <= spare
-            if not alive.any():
-                continue
-            spare[~alive] = -1
-        losses = _losses(*task, FINE)
-        for c in np.flatnonzero(losses <= spare).tolist():
-            wins_tie = (c, rank) < (best.C, best.kernel)
-            if losses[c] < best.loss + (TIE if wins_tie else -TIE):
-                best = Choice(rank, c, float(losses[c]), progress.decisions[c].copy())
+        allowed = (
+            np.where(np.arange(len(Cs)) < best.C + (rank < best.kernel), TIE, -TIE) + best.loss
+        )
+        task = (kernel, problem, trials, progress, progress.easiness.argsort(kind="stable"), spare)
+        spare[:] = allowed
+        if best.loss < UNSCORED and not _spend(*task, ROUGH):
+            continue
+        spare[:] = np.where(spare >= 0, allowed, -1)
+        _spend(*task, FINE)
+        for c in np.flatnonzero(spare >= 0).tolist():
+            loss, wins_tie = float(allowed[c] - spare[c]), (c, rank) < (best.C, best.kernel)
+            if loss < best.loss + (TIE if wins_tie else -TIE):
+                best = Choice(rank, c, loss, progress.decisions[c].copy())
     return best
 
 
@@ -111,7 +112,7 @@ def _start(trials: Trials, Cs: np.ndarray) -> Progress:
         duals=aligned_zeros((n_splits, len(Cs), int(trials.pairs.max()) + 1, width)),
         solved=np.zeros((n_splits, len(Cs), n_pairs), dtype=bool),
         decisions=np.zeros((len(Cs), len(trials.rows), n_pairs)),
-        hardness=np.zeros(n_splits),
+        easiness=np.zeros(n_splits),
         latest=np.zeros(n_pairs, dtype=np.intp),
         bound=np.zeros(n_pairs),
         doubts=np.zeros(n_pairs),
@@ -194,7 +195,7 @@ def _least_certain(decisions: np.ndarray, doubts: np.ndarray) -> tuple[int, floa
     return pair, shrink * doubts[pair] / DOUBT
 
 
-@inner(forceinline=True)
+@inner(inline="always")
 def _split_loss(
     kernel: Kernel,
     problem: Problem,
@@ -226,8 +227,8 @@ def _split_loss(
     return loss
 
 
-@jit(no_cfunc_wrapper=True)
-def _losses(
+@jit(_nrt=False, no_cfunc_wrapper=True)
+def _spend(
     kernel: Kernel,
     problem: Problem,
     trials: Trials,
@@ -235,17 +236,17 @@ def _losses(
     order: np.ndarray,
     spare: np.ndarray,
     tolerance: float,
-) -> np.ndarray:
-    """Each C's loss on one kernel, counted only until it passes `spare`."""
-    losses = np.empty(len(spare))
-    for c in range(len(spare)):
-        losses[c] = 0.0
+) -> bool:
+    """Take each C's losses out of its `spare`, until that is overdrawn. Returns whether any is not."""
+    alive = True
     for split in order:
+        alive = False
         for pair in range(len(trials.pairs)):
             progress.latest[pair] = -1
         for c in range(len(spare)):
-            if losses[c] <= spare[c]:
+            if spare[c] >= 0:
                 loss = _split_loss(kernel, problem, trials, progress, split, c, tolerance)
-                losses[c] += loss
-                progress.hardness[split] += 0.05 * (loss - progress.hardness[split])
-    return losses
+                spare[c] -= loss
+                alive |= spare[c] >= 0
+                progress.easiness[split] -= 0.05 * (loss + progress.easiness[split])
+    return alive

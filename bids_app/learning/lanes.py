@@ -95,6 +95,13 @@ def spread(_: Any, number: Any) -> Any:
 
 
 @intrinsic
+def widen(_: Any, lanes: Any) -> Any:
+    """The same numbers as float64."""
+    wide = ir.VectorType(ir.DoubleType(), WIDTH)
+    return Lanes(types.float64)(lanes), lambda _, builder, __, values: builder.fpext(*values, wide)
+
+
+@intrinsic
 def larger(_: Any, first: Any, second: Any) -> Any:
     """The larger of two, lane by lane."""
     return first(first, first), lambda _, builder, __, values: _larger(builder, *values)

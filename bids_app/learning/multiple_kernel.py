@@ -138,5 +138,5 @@ def _mixtures(
     layers, mixed = stack.reshape(len(grams), -1), kernel.exact.reshape(-1)
     for rank, weights in zip(np.argsort(ranked).tolist(), grid, strict=True):
         np.dot(weights, layers, out=mixed)
-        kernel.coarse[:] = kernel.exact
+        kernel.round_off()
         yield rank, kernel

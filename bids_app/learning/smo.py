@@ -30,22 +30,31 @@ from bids_app.learning.lanes import (
     tag,
     tagged,
     total,
+    widen,
 )
 from bids_app.learning.voting import class_pairs
 
 TOLERANCE = 1e-6  # the violation of optimality left in a model, in units of the margin
 MOST_ROUNDS = 20_000
 AT_BOUND = 1e-11  # of a limit: what rounding leaves when two duals reach their bounds together
+ROUNDING = 6e-8  # of float32
+OVERSHOOT = 1.25  # steps this much longer than the best need a tenth fewer of them
 BARRED = np.float32(-1e30)
 LIMIT, DUAL, EXACT_RESIDUAL = np.arange(3)
 RESIDUAL, DIAGONAL, RISE, FALL = np.arange(4)  # RISE, FALL: 0 where a dual can, or else BARRED
 
 
 class Kernel(NamedTuple):
-    """A kernel in both precisions, each (n, padded n)."""
+    """A kernel as the solver reads it."""
 
-    exact: np.ndarray
-    coarse: np.ndarray
+    exact: np.ndarray  # (n, padded n) float64
+    coarse: np.ndarray  # the same in float32
+    diagonal: np.ndarray  # (1, padded n) float32
+
+    def round_off(self) -> None:
+        """Bring the float32 parts up to date with `exact`."""
+        self.coarse[:] = self.exact
+        self.diagonal[0, : len(self.exact)] = self.coarse.diagonal()
 
 
 class Problem(NamedTuple):
@@ -58,7 +67,8 @@ class Problem(NamedTuple):
 
 
 def empty_kernel(n: int) -> Kernel:
-    return Kernel(aligned_zeros((n, n)), aligned_zeros((n, n), np.float32))
+    single = aligned_zeros((n + 1, n), np.float32)
+    return Kernel(aligned_zeros((n, n)), single[:n], single[n:])
 
 
 def empty_problem(n: int) -> Problem:
@@ -71,7 +81,8 @@ def prepare(gram: np.ndarray) -> Kernel:
     if not -1e25 < gram.min() <= gram.max() < 1e25:
         raise ValueError("The kernel has missing or enormous values: standardise the features.")
     kernel = empty_kernel(len(gram))
-    kernel.exact[:, : len(gram)] = kernel.coarse[:, : len(gram)] = gram
+    kernel.exact[:, : len(gram)] = gram
+    kernel.round_off()
     return kernel
 
 
@@ -85,25 +96,33 @@ def _mark(state: np.ndarray, work: np.ndarray, row: int) -> None:
 
 
 @inner()
-def _refresh(exact: np.ndarray, problem: Problem, starts: np.ndarray, level: float) -> None:
-    """Work out the residual, `y - kernel @ duals - level`, and `_mark` every dual afresh."""
+def _refresh(matrix: np.ndarray, problem: Problem, starts: np.ndarray, level: float) -> float:
+    """Work out the residual, `y - matrix @ duals - level`, and `_mark` every dual afresh.
+
+    Returns the size of the terms in that sum, to which its rounding error is proportional.
+    """
     state, work, _, support = problem
     n_support = 0
-    for row in range(len(exact)):
+    for row in range(len(matrix)):
         support[n_support] = row
         n_support += state[DUAL, row] != 0
-    zero, barred = spread(0.0), spread(np.float64(BARRED))
+    zero, barred, size = spread(0.0), spread(np.float64(BARRED)), spread(0.0)
     for at in starts:
+        decision = spread(matrix.dtype.type(0))
+        for k in range(n_support):
+            row = np.uintp(support[k])
+            decision = decision + spread(matrix.dtype.type(state[DUAL, row])) * load(
+                matrix, row, at
+            )
         limit, dual = load(state, LIMIT, at), load(state, DUAL, at)
-        residual = if_above(limit, zero, spread(1 - level), spread(-1 - level))
-        for row in support[:n_support]:
-            residual = residual - spread(state[DUAL, np.uintp(row)]) * load(exact, row, at)
+        residual = if_above(limit, zero, spread(1 - level), spread(-1 - level)) - widen(decision)
         store(state, EXACT_RESIDUAL, at, residual)
         store(work, RESIDUAL, at, residual)
-        high = larger(limit, zero)
-        slack = spread(AT_BOUND) * larger(limit, zero - limit)
+        high, slack = larger(limit, zero), spread(AT_BOUND) * larger(limit, zero - limit)
         store(work, RISE, at, if_above(high - dual, slack, zero, barred))
         store(work, FALL, at, if_above(dual - (limit - high), slack, zero, barred))
+        size = size + larger(dual, zero - dual) * widen(load(work, DIAGONAL, at))
+    return total(size)
 
 
 @inner()
@@ -140,7 +159,9 @@ def _pairwise_steps(
             best = larger(best, tagged(gap * gap / larger(curvature, spread(least)), at, mask))
         j = tag(largest(best), mask)
         bend = own + work[DIAGONAL, j] - (coarse[i, j] + coarse[i, j])
-        step = np.float64((level - work[RESIDUAL, j]) / (bend if bend > least else least))
+        step = OVERSHOOT * np.float64(
+            (level - work[RESIDUAL, j]) / (bend if bend > least else least)
+        )
         room_i = state[LIMIT, i] * (state[LIMIT, i] > 0) - state[DUAL, i]
         room_j = state[DUAL, j] - state[LIMIT, j] * (state[LIMIT, j] < 0)
         room = room_i if room_i < room_j else room_j
@@ -149,7 +170,7 @@ def _pairwise_steps(
         state[DUAL, j] -= step
         _mark(state, work, i)
         _mark(state, work, j)
-        drift += 6e-8 * (step * (own + work[DIAGONAL, j]) + abs(level))
+        drift += ROUNDING * (step * (own + work[DIAGONAL, j]) + abs(level))
     return most, np.inf
 
 
@@ -178,15 +199,18 @@ def solve(kernel: Kernel, problem: Problem, tolerance: float) -> float:
     """
     state, work, starts, free = problem
     n, n_starts = len(kernel.exact), 0
-    for row in range(n):
-        work[DIAGONAL, row] = kernel.coarse[row, row]
     for at in range(0, n, WIDTH):
+        store(work, DIAGONAL, at, load(kernel.diagonal, 0, at))
         starts[n_starts] = at
         n_starts += largest(load(state, LIMIT, at) * load(state, LIMIT, at)) > 0
     starts = starts[:n_starts]
     most, level, spent, crawling = 2 * WIDTH * n_starts + WIDTH, 0.0, 0.0, False
-    for _ in range(MOST_ROUNDS):
-        _refresh(kernel.exact, problem, starts, level)
+    for attempt in range(MOST_ROUNDS):
+        if (
+            attempt > 0
+            or ROUNDING * _refresh(kernel.coarse, problem, starts, level) > tolerance / 8
+        ):
+            _refresh(kernel.exact, problem, starts, level)
         if crawling:
             n_free = 0
             for row in range(n):

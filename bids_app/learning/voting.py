@@ -51,13 +51,17 @@ def _fill_scores(decisions: np.ndarray, doubts: np.ndarray, scores: np.ndarray) 
             scores[case, label] = _score(decisions[case], doubts, k, label, 0.0)
 
 
-@inner(forceinline=True)
+@inner()
 def wins(decisions: np.ndarray, doubts: np.ndarray, k: int, label: int, lean: float) -> bool:
     """Whether `label` is predicted: as things stand (`lean` 0), at best (1) or at worst (-1)."""
     if k == 2:
         return (decisions[0] + (2 * label - 1) * lean * doubts[0] > 0) == (label == 1)
-    own, unbeaten = _score(decisions, doubts, k, label, lean), True
+    own = _score(decisions, doubts, k, label, lean)
+    if own > k - 1.5:  # every vote
+        return True
     for other in range(k):
-        rival = _score(decisions, doubts, k, other, -lean)
-        unbeaten &= (other == label) | (rival < own) | ((rival == own) & (other > label))
-    return unbeaten
+        if other != label:
+            rival = _score(decisions, doubts, k, other, -lean)
+            if not (rival < own or (rival == own and other > label)):
+                return False
+    return True
