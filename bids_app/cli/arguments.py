@@ -24,11 +24,11 @@ _WORKER_MB = 2000
 def check_level(parser: argparse.ArgumentParser, given: argparse.Namespace) -> None:
     """Refuse an option that would be ignored, since its user expects it to count."""
     if given.analysis_level == "participant":
-        unused, reason = (GROUP, TRAINING), "belongs to the group level"
+        _refuse_unused(parser, given, (GROUP, TRAINING), "belongs to the group level")
     else:
-        unused, reason = ((TRAINING,) if given.model else ()), "has no effect with --model"
         _refuse_unused(parser, given, (PARTICIPANT,), "belongs to the participant level")
-    _refuse_unused(parser, given, unused, reason)
+    if given.model:
+        _refuse_unused(parser, given, (TRAINING,), "has no effect with --model")
 
 
 def _refuse_unused(

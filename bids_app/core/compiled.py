@@ -33,7 +33,7 @@ def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 def _digest(function: Callable[..., Any]) -> str:
     module = function.__module__
     if module not in _DIGESTS:
-        imported = {getattr(value, "__module__", None) for value in function.__globals__.values()}
+        imported = {getattr(value, "__module__", "") for value in function.__globals__.values()}
         callees = "".join(_DIGESTS[name] for name in sorted(imported & _DIGESTS.keys()))
         source = Path(function.__code__.co_filename).read_bytes() + callees.encode()
         _DIGESTS[module] = hashlib.sha256(source).hexdigest()[:16]

@@ -82,8 +82,8 @@ def _world(image: Any, path: Path) -> Array:
     usable = np.isfinite(affine).all() and abs(np.linalg.det(affine)) > 0.1 * spacing.prod()
     if not usable or spacing.min() < SPACING_MM[0] or spacing.max() > SPACING_MM[1]:
         raise Refusal(
-            f"{path}: the header's orientation is degenerate, or its voxels ({spacing.round(3)} mm) "
-            f"are outside {SPACING_MM[0]} to {SPACING_MM[1]} mm. Convert it again."
+            f"{path}: the header's orientation is degenerate, or its voxels ({spacing.round(3)} "
+            f"mm) are outside {SPACING_MM[0]} to {SPACING_MM[1]} mm. Convert it again."
         )
     return affine
 

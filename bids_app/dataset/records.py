@@ -128,3 +128,8 @@ def _read(path: Path) -> Record:
 
 def measured_participants(output_dir: Path) -> list[str]:
     return sorted(path.parent.name.removeprefix("sub-") for path in output_dir.glob("sub-*/log"))
+
+
+def receipts(output_dir: Path, participant: str) -> list[Path]:
+    """The file that marks a person as finished, if they are."""
+    return list(log_folder(output_dir, participant).glob("finished-*.json"))

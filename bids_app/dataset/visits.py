@@ -1,5 +1,6 @@
 """What a participant's sessions and scans tables say of each visit."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from datetime import date
@@ -15,6 +16,10 @@ class Visit:
 
     day: float | None = None
     cells: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def age(self) -> float:
+        return _scaled(self.cells.get("age"), 1.0) or math.nan
 
 
 def visit_tables(bids_dir: Path, participant: str) -> list[Path]:

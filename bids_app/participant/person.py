@@ -14,7 +14,14 @@ from bids_app.core.progress import say
 from bids_app.core.selection import is_selected
 from bids_app.core.settings import CohortOptions, ParticipantOptions, Run
 from bids_app.dataset.layout import Person
-from bids_app.dataset.records import Record, read_records, record_paths, remove_record, write_record
+from bids_app.dataset.records import (
+    Record,
+    read_records,
+    receipts,
+    record_paths,
+    remove_record,
+    write_record,
+)
 from bids_app.dataset.visits import days_apart, read_visits
 from bids_app.participant.modalities import Scan, find_scans, rivals
 from bids_app.participant.saving import new_record, save_results
@@ -32,7 +39,7 @@ class Offer:
 
 def measure_person(receipt: Path, person: Person, run: Run, options: ParticipantOptions) -> None:
     output = run.output_dir
-    for outdated in receipt.parent.glob("finished-*.json"):
+    for outdated in receipts(output, person.label):
         outdated.unlink(missing_ok=True)
     try:
         scans, failures = find_scans(person, options), []

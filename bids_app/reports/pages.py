@@ -33,6 +33,11 @@ def percent(value: float) -> str:
     return "n/a" if math.isnan(value) else f"{100 * value:.0f}%"
 
 
+def chance(value: float) -> str:
+    """A probability, which is never shown as certain."""
+    return ">99%" if value > 0.99 else "<1%" if value < 0.01 else percent(value)
+
+
 def words(name: str) -> str:
     return name.replace("aal_", "AAL ").replace("_", " ")
 
@@ -47,6 +52,6 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update(number=number, percent=percent, words=words)
+    environment.filters.update(number=number, percent=percent, chance=chance, words=words)
     environment.globals["version"] = __version__
     return environment

@@ -1,0 +1,140 @@
+"""--feature-table: a user's own measures, with an ID column and numeric columns."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pandas as pd
+
+from bids_app.core.errors import Refusal, listing
+from bids_app.dataset.freesurfer import column_factor, recognise_column
+from bids_app.dataset.identifiers import ID_COLUMNS, check_unique, id_column, label_of, session_of
+from bids_app.dataset.participants import Roster
+from bids_app.dataset.tables import find_column, is_numeric, numbers, plain, read_table
+from bids_app.evaluation.cohort import TABLE, Feature
+
+_OURS = re.compile(r"(anat|dwi|(?:pet|spect)-[A-Za-z0-9]+)_(\w+?)_(L|R|both)_(\w+)")
+_ROW_NUMBERS = {"", "index", "unnamed0", "row"}
+
+
+@dataclass
+class TableValues:
+    """Values by (participant, session), and what the reader should be told."""
+
+    values: dict[tuple[str, str], dict[Feature, float]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def read_feature_tables(paths: tuple[Path, ...], roster: Roster) -> TableValues:
+    """Tables may hold different columns, or different people, but may not disagree."""
+    found = TableValues()
+    for path in paths:
+        _read(path, roster, found)
+    for values in found.values.values():
+        _average_sides(values)
+    return found
+
+
+def _read(path: Path, roster: Roster, found: TableValues) -> None:
+    table = read_table(path)
+    ids = id_column(table)
+    ids = table.columns[0] if ids is None else ids
+    keys = _keys(table, ids, path)
+    strangers = [name for name, _ in keys.values() if name not in roster.people]
+    if len(strangers) == len(keys):
+        raise Refusal(
+            f"{path}: none of the IDs in column {ids!r} ({listing(strangers, 4)}) is in "
+            f"participants.tsv ({listing(roster.people, 4)}). Make them match, leading zeros too."
+        )
+    if strangers:
+        found.notes.append(
+            f"{path.name}: not in participants.tsv, and ignored: {listing(strangers, 50)}."
+        )
+    keys = {line: key for line, key in keys.items() if key[0] in roster.people}
+    if lacking := sorted(roster.people.keys() - {name for name, _ in keys.values()}):
+        found.notes.append(
+            f"{path.name}: in participants.tsv but not here: {listing(lacking, 50)}."
+        )
+
+    columns = _feature_columns(table.loc[list(keys)], ids, keys, roster)
+    if ignored := [c for c in table.columns if c not in columns and c != ids]:
+        found.notes.append(f"{path.name}: not used as features: {listing(ignored, 50)}.")
+    for column, values in columns.items():
+        feature, factor = _feature(column), column_factor(column)
+        for line, value in values.dropna().items():
+            row = found.values.setdefault(keys[line], {})
+            if not math.isclose(
+                row.setdefault(feature, value * factor), value * factor, rel_tol=1e-4
+            ):
+                raise Refusal(
+                    f"{path}, line {line}: {column!r} disagrees with another column or table that "
+                    f"gives {feature.name} for this person. Keep one of them."
+                )
+
+
+def _keys(table: pd.DataFrame, ids: str, path: Path) -> dict[int, tuple[str, str]]:
+    visit = find_column(table, "session_id", "session")
+    sessions = table[ids].map(session_of) if visit is None else table[visit]
+    keys = {
+        line: (label_of(c), sessions[line].removeprefix("ses-")) for line, c in table[ids].items()
+    }
+    check_unique(
+        {line: name and f"{name} {ses}".strip() for line, (name, ses) in keys.items()}, path
+    )
+    return keys
+
+
+def _feature_columns(
+    table: pd.DataFrame, ids: str, keys: dict[int, tuple[str, str]], roster: Roster
+) -> dict[str, pd.Series]:
+    """The numeric columns, less the label, site and ID under their own or any other name."""
+    reserved = roster.reserved | _ROW_NUMBERS | {"session", *map(plain, (ids, *ID_COLUMNS))}
+    people = [roster.people[name] for name, _ in keys.values()]
+    training = [not person.is_tested for person in people]
+    categories = [[person.label for person in people]] + [
+        [
+            person.cell(column, session)
+            for person, (_, session) in zip(people, keys.values(), strict=True)
+        ]
+        for column in roster.site_columns
+    ]
+    numbered = pd.to_numeric(pd.Series([p.id for p in people], table.index), errors="coerce")
+    columns = {
+        column: numbers(table, column)
+        for column in table.columns
+        if plain(column) not in reserved and is_numeric(table[column])
+    }
+    if not columns:
+        raise Refusal(
+            f"{table.attrs['path']}: no column of numbers among {listing(table.columns)}."
+        )
+    return {
+        column: values
+        for column, values in columns.items()
+        if not (len(values) > 2 and (values == numbered).all())
+        and not any(_recodes(values[training], pd.Series(c, table.index)) for c in categories)
+    }
+
+
+def _recodes(values: pd.Series, categories: pd.Series) -> bool:
+    """Whether these values say nothing but which category, or group of them, a person is in."""
+    if not 2 <= values.nunique() <= min(categories.nunique(), values.count() / 3):
+        return False
+    known = values[categories[values.index] != ""].dropna()
+    return known.nunique() > 1 and bool((known.groupby(categories).nunique() == 1).all())
+
+
+def _feature(column: str) -> Feature:
+    if named := _OURS.fullmatch(column):
+        return Feature(*named.groups())
+    if recognised := recognise_column(column):
+        return Feature("anat", *recognised)
+    return Feature(TABLE, " ".join(column.split()))
+
+
+def _average_sides(values: dict[Feature, float]) -> None:
+    for left in [feature for feature in values if feature.hemisphere == "L"]:
+        right, both = (Feature(left.channel, left.region, s, left.measure) for s in ("R", "both"))
+        if right in values:
+            values.setdefault(both, (values[left] + values[right]) / 2)

@@ -1,0 +1,193 @@
+"""Images as rows of a memory-mapped store, and wide blocks as a few exact coordinates."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+
+import numpy as np
+
+from bids_app import reference
+from bids_app.core.errors import Refusal
+from bids_app.core.images import Array, Grid, Image
+
+#: Each kind of map that recipes can ask for: its grid's spacing (mm), and its components.
+KINDS = {
+    "imax": (2.0, ("uptake",)),
+    "momentum": (3.0, ("grey", "white")),
+    "jacobian": (3.0, ("jacobian",)),
+    "modulated": (3.0, ("grey", "white")),
+}
+BRAIN, UNLABELLED = "brain", "unlabelled"
+_CHUNK = 8192
+
+
+def grid_of(kind: str) -> Grid:
+    return reference.grid(KINDS[kind][0])
+
+
+@cache
+def aal_regions() -> tuple[str, ...]:
+    """AAL's regions, with left and right merged."""
+    return tuple(dict.fromkeys(region for region, _ in reference.aal().regions.values()))
+
+
+@cache
+def region_names() -> frozenset[str]:
+    ours = {region for region, _ in reference.regions().regions.values()}
+    return frozenset({BRAIN, UNLABELLED, *ours, *reference.COMPOSITES, *aal_regions()})
+
+
+def region_mask(region: str, grid: Grid) -> Array:
+    """A region's voxels. "a+b" is a union, and `UNLABELLED` the brain outside AAL's regions."""
+    if "+" in region:
+        return np.any([region_mask(part, grid) for part in region.split("+")], axis=0)
+    if region in (BRAIN, UNLABELLED):
+        labelled = reference.aal(grid).labels.data > 0
+        brain = labelled | (reference.intracranial(grid).data > 0.5)
+        return brain if region == BRAIN else brain & ~labelled
+    atlas = reference.aal(grid) if region in aal_regions() else reference.regions(grid)
+    return atlas.mask(*reference.parts(region))
+
+
+@cache
+def _stored_voxels(kind: str) -> tuple[Array, Array]:
+    """The flat index and AAL region of each stored voxel. A region's voxels lie together."""
+    grid = grid_of(kind)
+    atlas = reference.aal(grid)
+    merged = np.full(max(atlas.regions) + 1, len(aal_regions()))
+    merged[list(atlas.regions)] = [aal_regions().index(r) for r, _ in atlas.regions.values()]
+    inside = np.flatnonzero(region_mask(BRAIN, grid))
+    regions = merged[atlas.labels.data.ravel()[inside]]
+    order = np.argsort(regions, kind="stable")
+    return inside[order], regions[order]
+
+
+def store_width(kind: str) -> int:
+    return len(_stored_voxels(kind)[0]) * len(KINDS[kind][1])
+
+
+def to_vector(image: Image, kind: str) -> Array:
+    """An image as a row of the store, each voxel's components side by side."""
+    grid, components = grid_of(kind), len(KINDS[kind][1])
+    fits = image.grid.shape == grid.shape and image.data.size == np.prod(grid.shape) * components
+    if not fits or not np.allclose(image.affine, grid.affine, atol=1e-3):
+        raise Refusal(f"not a {kind} map on parkdx's grid. Run the participant level again.")
+    return image.data.reshape(-1, components)[_stored_voxels(kind)[0]].astype(np.float32).ravel()
+
+
+def to_image(vector: Array, kind: str) -> Image:
+    """The inverse of `to_vector`, shaped (x, y, z, components), and zero outside the brain."""
+    grid, components = grid_of(kind), len(KINDS[kind][1])
+    data = np.zeros((np.prod(grid.shape), components), np.float32)
+    data[_stored_voxels(kind)[0]] = vector.reshape(-1, components)
+    return Image(data.reshape(*grid.shape, components), grid.affine)
+
+
+@dataclass(frozen=True)
+class VoxelRegion:
+    """Every `stride`-th voxel along each axis of a region, in one kind of map."""
+
+    kind: str
+    region: str
+    stride: int = 1
+
+    @property
+    def columns(self) -> Array:
+        return _columns(self)
+
+
+@cache
+def _columns(voxels: VoxelRegion) -> Array:
+    flat, aal = _stored_voxels(voxels.kind)
+    grid, components = grid_of(voxels.kind), len(KINDS[voxels.kind][1])
+    if voxels.region in aal_regions():
+        inside = aal == aal_regions().index(voxels.region)
+    else:
+        inside = region_mask(voxels.region, grid).ravel()[flat]
+    if voxels.stride > 1:
+        inside &= ~np.any(np.array(np.unravel_index(flat, grid.shape)) % voxels.stride, axis=0)
+    return (np.flatnonzero(inside)[:, None] * components + np.arange(components)).ravel()
+
+
+@lru_cache(maxsize=8)
+def open_store(path: str) -> Array:
+    return np.asarray(np.load(path, mmap_mode="r"))
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """Voxels to coordinates: `(x - mean) @ basis @ rotation`, and then what is left over.
+
+    A linear model keeps only the directions that it weighs, and so no trace of any one person.
+    It has a `rotation`; otherwise the basis is whole.
+    """
+
+    mean: Array
+    basis: Array
+    rotation: Array | None
+
+    @property
+    def width(self) -> int:
+        return (self.basis if self.rotation is None else self.rotation).shape[1] + 1
+
+    def __call__(self, voxels: Array) -> Array:
+        """One person's coordinates."""
+        if self.rotation is not None and not len(self.rotation):
+            return np.zeros(self.width)
+        centred = voxels.astype(float) - self.mean
+        inside = np.einsum("v,vr->r", centred, self.basis, dtype=float)
+        if self.rotation is not None:
+            return np.append(inside @ self.rotation, 0.0)
+        return np.append(inside, np.sqrt(max(centred @ centred - inside @ inside, 0.0)))
+
+
+class Span:
+    """Some people's voxels in an orthonormal basis of the space that they span.
+
+    This is a rotation: it keeps every distance and inner product, so a linear or distance-based
+    learner gives the answer that it would give on the voxels, whoever else is in the span. A last
+    coordinate, zero here, takes the part of a new person's voxels that lies outside.
+    """
+
+    def __init__(self, path: str, voxels: VoxelRegion, rows: Array, present: Array) -> None:
+        self.path, self.voxels, self.rows, self.present = path, voxels, rows, present
+        gram = np.zeros((present.sum(),) * 2)
+        for chunk in self._chunks():
+            chunk -= chunk.mean(axis=0)
+            gram += chunk @ chunk.T
+        values, vectors = np.linalg.eigh(gram)
+        kept = values > 1e-10 * values[-1]
+        self._lengths, self._vectors = np.sqrt(values[kept]), vectors[:, kept]
+
+    def _chunks(self) -> Iterator[Array]:
+        store, columns = open_store(self.path), self.voxels.columns
+        for start in range(0, len(columns), _CHUNK):
+            yield store[np.ix_(self.rows[self.present], columns[start : start + _CHUNK])].astype(
+                float
+            )
+
+    @cached_property
+    def coordinates(self) -> Array:
+        """(rows, rank + 1), NaN for the people who lack this map."""
+        values = np.full((len(self.rows), len(self._lengths) + 1), np.nan)
+        values[self.present] = np.pad(self._vectors * self._lengths, ((0, 0), (0, 1)))
+        return values
+
+    def voxel_weights(self, weights: Array) -> Array:
+        """(m, rank + 1) weights of coordinates as (m, voxels) weights."""
+        mixing = weights[:, :-1] @ (self._vectors / self._lengths).T
+        return np.hstack([mixing @ (chunk - chunk.mean(axis=0)) for chunk in self._chunks()])
+
+    def projection(self, weights: Array | None = None) -> Projection:
+        """The way from voxels to coordinates, or only to those that these `weights` see."""
+        rank = len(self._lengths)
+        directions = np.eye(rank)
+        if weights is not None:
+            if not weights[:, :-1].any():
+                return Projection(np.zeros(0), np.zeros((0, 0)), np.zeros((0, rank)))
+            _, sizes, directions = np.linalg.svd(weights[:, :-1], full_matrices=False)
+            directions = directions[sizes > 1e-12 * sizes[0]]
+        mean = np.concatenate([chunk.mean(axis=0) for chunk in self._chunks()])
+        basis = self.voxel_weights(np.pad(directions, ((0, 0), (0, 1)))).T
+        rotation = None if weights is None else directions
+        return Projection(mean.astype(np.float32), basis.astype(np.float32, order="C"), rotation)

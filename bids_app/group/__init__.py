@@ -1,0 +1,1 @@
+"""The group level: join features to labels, evaluate, train and predict."""

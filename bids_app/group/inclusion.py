@@ -1,0 +1,98 @@
+"""Who was included, who was not and why, and whose values look wrong."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import pandas as pd
+
+from bids_app.core.errors import listing
+from bids_app.evaluation.cohort import Feature
+from bids_app.evaluation.results import RecipeResult
+from bids_app.evaluation.screening import screen
+from bids_app.group.gathering import Gathered, Measurement
+
+
+def left_out(found: Gathered, result: RecipeResult) -> dict[str, str]:
+    """Why each person is in none of a recipe's primary trials, as a member or otherwise."""
+    cohort = result.cohort
+    used = {
+        cohort.ids[row]
+        for contrast in result.contrasts
+        for row in (*contrast.primary.experiment.rows, *contrast.primary.tested)
+    }
+    present, reasons = set(cohort.ids.tolist()), {}
+    for name, person in found.roster.people.items():
+        contrasts = (c.contrast for c in result.contrasts)
+        if name in used:
+            continue
+        if name in found.left_out:
+            reasons[name] = found.left_out[name]
+        elif not person.label:
+            reasons[name] = "no label: left out of training, and predicted where possible"
+        elif not any(contrast.codes([person.label])[0] >= 0 for contrast in contrasts):
+            is_reference = person.is_control and person.is_tested and name in present
+            reasons[name] = f"{person.label} is in no contrast that was run" + is_reference * (
+                ", and serves only as a reference for a new scanner"
+            )
+        elif found.failed[name]:
+            reasons[name] = "a scan failed"
+        elif person.is_control and person.is_tested and name in present:
+            reasons[name] = "a test-cohort control, who serves only as reference"
+        else:
+            reasons[name] = "lacks the features of the primary variant"
+    return reasons
+
+
+def summary(found: Gathered, results: list[RecipeResult]) -> Iterator[str]:
+    """The plan, as lines for the terminal."""
+    yield from (f"NOTE {note}" for note in found.notes)
+    for records in found.failed.values():
+        yield from (f"LEFT OUT {cause}" for record in records for cause in record.failures)
+    for result in results:
+        for contrast in result.contrasts:
+            plan = contrast.primary.experiment
+            counts = Counter(plan.classes_of(result.cohort).tolist())
+            sizes = (f"{counts[code]} {name}" for code, name in enumerate(plan.contrast.classes))
+            yield (
+                f"{result.name}, {plan.contrast.name}: {listing(sizes)}; {len(contrast.trials)} "
+                f"variants ({len(contrast.skipped)} skipped), primary {contrast.primary.name}"
+            )
+        yield from (f"{result.name}, SKIPPED {name}: {why}" for name, why in result.skipped.items())
+        by_reason = defaultdict(list)
+        for name, reason in result.left_out.items() if result.contrasts else ():
+            by_reason[reason].append(f"sub-{name}")
+        for reason, names in by_reason.items():
+            yield f"{result.name}, not trained on ({reason}): {listing(names, 8)}"
+
+
+def tables(found: Gathered) -> dict[str, pd.DataFrame]:
+    failed = [
+        (f"sub-{name}", cause)
+        for name, records in sorted(found.failed.items())
+        for record in records
+        for cause in record.failures
+    ]
+    return {
+        "Failed scans": pd.DataFrame(failed, columns=["participant_id", "cause"]),
+        "Implausible values": _implausible(found),
+    }
+
+
+def _implausible(found: Gathered) -> pd.DataFrame:
+    """Each channel and source is screened on its own, and without the labels."""
+    kinds: dict[tuple[str, str], list[Measurement]] = defaultdict(list)
+    for scans in found.measurements.values():
+        for item in scans:
+            kinds[item.channel, item.source].append(item)
+    flags = []
+    for (channel, source), scans in sorted(kinds.items()):
+        values = pd.DataFrame([item.values for item in scans])
+        values.columns = [Feature.name_of(channel, *key) for key in values.columns]
+        flagged = screen(values, pd.Series([item.scanner for item in scans]))
+        flags += [
+            (f"sub-{scans[row].participant}", source, feature, value, reason)
+            for row, feature, value, reason in flagged.itertuples(index=False)
+        ]
+    return pd.DataFrame(
+        sorted(flags), columns=["participant_id", "source", "feature", "value", "reason"]
+    )

@@ -1,0 +1,94 @@
+"""Gather all that prediction needs, and no participant's ID, into a `Model`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bids_app.dataset import archive
+from bids_app.evaluation.blocks import Block
+from bids_app.evaluation.cohort import PARTICIPANTS, TABLE, Cohort
+from bids_app.evaluation.guard import Guard
+from bids_app.evaluation.model import Model, Predictor
+from bids_app.evaluation.results import ContrastResult, Role
+from bids_app.evaluation.validation import Experiment
+from bids_app.group.assembly import Assembly
+from bids_app.recipes.features import select_blocks
+from bids_app.recipes.schema import FeatureSet, Recipe
+from bids_app.reports.verdicts import cautions, set_performance
+
+_WATCHED = ("volume", "fa", "md", "sbr", "mean")
+
+
+def build_model(
+    recipe: Recipe,
+    assembly: Assembly,
+    result: ContrastResult,
+    predictor: Predictor,
+    templates: dict[str, Path],
+    simulated: bool,
+) -> Model:
+    cohort, plan = assembly.cohort, result.primary.experiment
+    channels = sorted({block.channel for block in plan.blocks} - {PARTICIPANTS})
+    guard = _guard(cohort, plan, channels)
+    blocks = (*plan.blocks, *(guard.blocks if guard else ()))
+    names = {block.store for block in blocks} | {*plan.covariates}
+    names |= {name for block in blocks for c in block.columns for name in (c.name, c.per)}
+    scans = [item for row in plan.rows for item in assembly.rows[row].measurements]
+    return Model(
+        plan.contrast,
+        predictor,
+        guard,
+        plan.procedure.takes_gaps,
+        any(step.part.takes_gaps for step in plan.procedure.preparers),
+        any(step.part.uses_controls for step in plan.procedure.steps),
+        {c: sorted(set(cohort.scanner(c)[plan.rows].tolist()) - {""}) for c in channels},
+        {name: source for name, source in assembly.sources.items() if name in names},
+        assembly.methods,
+        sorted({mark for item in scans if item.channel in channels for mark in item.fingerprints}),
+        {channel: archive.load(path) for channel, path in templates.items()},
+        _card(recipe, cohort, result, predictor, simulated),
+    )
+
+
+def _guard(cohort: Cohort, plan: Experiment, channels: list[str]) -> Guard | None:
+    """It watches the main regional measures of every channel in use, and any table's columns."""
+    members = np.array(plan.members)
+    regional = FeatureSet(tuple(channels), _WATCHED, per_intracranial=True, several_tracers=True)
+    blocks: tuple[Block, ...] = (
+        *(b for b in select_blocks([regional], cohort, members) if b.channel != TABLE),
+        *(b for b in plan.blocks if b.channel == TABLE),
+    )
+    controls = np.flatnonzero(cohort.controls & ~cohort.tested)
+    return Guard.fit(blocks, cohort, members, plan.classes_of(cohort), controls) if blocks else None
+
+
+def _card(
+    recipe: Recipe, cohort: Cohort, result: ContrastResult, predictor: Predictor, simulated: bool
+) -> dict[str, Any]:
+    """Nothing here comes from the test cohort."""
+    primary, learner = result.primary, predictor.fitted.learner
+    plan = primary.experiment
+    y = plan.classes_of(cohort)
+    counts = np.bincount(y)
+    baseline = [
+        trial.metrics["cv"]["balanced_accuracy"] for trial in result.with_role(Role.BASELINE)
+    ]
+    return {
+        "recipe": recipe.name,
+        "variant": primary.name,
+        "description": recipe.options.description,
+        "citation": recipe.options.citation,
+        "methods": [step.part.sentence for step in plan.procedure.steps],
+        "settings": primary.final["settings"],
+        "simulated": simulated,
+        "counts": counts.tolist(),
+        "priors": primary.priors.tolist(),
+        "validation": plan.validation.describe(y),
+        "metrics": {name: list(estimate) for name, estimate in primary.metrics["cv"].items()},
+        "baseline": list(baseline[0]) if baseline else None,
+        "sets": set_performance(primary.predictions["cv"], plan.contrast.classes),
+        "coverage": getattr(learner, "coverage", None),
+        "calibration_counts": getattr(learner, "calibration_counts_", counts).tolist(),
+        "cautions": cautions(result),
+    }

@@ -1,0 +1,140 @@
+"""Evaluate and train: plan every recipe, then run each, then write the cohort's page."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from bids_app.core.errors import Exit, Refusal, listing
+from bids_app.core.files import write_text
+from bids_app.core.progress import say
+from bids_app.core.settings import CohortOptions, Run, TrainingOptions
+from bids_app.core.tasks import Runner
+from bids_app.dataset.derivative import describe, is_simulated
+from bids_app.evaluation.results import Finding, RecipeResult, Role, Trial
+from bids_app.group import analyses, inclusion, writing
+from bids_app.group.assembly import Assembly, assemble
+from bids_app.group.assessment import assess
+from bids_app.group.comparison import compare_recipes
+from bids_app.group.gathering import Gathered, gather
+from bids_app.group.models import build_model
+from bids_app.group.planning import Planner, Unsupported, contrasts_for
+from bids_app.group.running import Bench
+from bids_app.group.trials import plan_contrast
+from bids_app.recipes.loader import load_recipe
+from bids_app.recipes.schema import Recipe
+from bids_app.reports.group import Study, group_page
+from bids_app.reports.verdicts import cautions, headline
+
+_FIRST = (Role.PRIMARY, Role.BASELINE, Role.CONFOUND)
+
+
+@dataclass(frozen=True, eq=False)
+class Session:
+    """One command's settings, and what it read."""
+
+    run: Run
+    options: CohortOptions
+    training: TrainingOptions
+    found: Gathered
+
+    def bench(self, recipe: Recipe, assembly: Assembly) -> Bench:
+        runner = Runner(self.run.nprocs, self.run.scheduler)
+        return Bench(recipe.name, assembly.cohort, recipe.options, self.run.work_dir, runner)
+
+
+def train(run: Run, options: CohortOptions, training: TrainingOptions) -> list[Path]:
+    """Returns the scans and participant-level files that the results depend on."""
+    recipes = [load_recipe(name) for name in training.recipes]
+    if len({recipe.name for recipe in recipes}) < len(recipes):
+        raise Refusal("Two recipes have the same file name. Rename one.", Exit.USAGE)
+    session = Session(run, options, training, gather(run, options, training=True))
+    if not run.dry_run:
+        describe(run)
+        writing.write_features(run.output_dir / "group", session.found)
+    planned = [_plan(recipe, session) for recipe in recipes]
+    results = [result for _, _, result in planned]
+    for line in inclusion.summary(session.found, results):
+        print(line) if run.dry_run else say(line)
+    if not any(result.contrasts for result in results):
+        labels = sorted({person.label for person in session.found.people} - {""})
+        raise Refusal(
+            "Nothing can be run, for the reasons above. The cohort's labels are "
+            f"{listing(labels, 30) or 'all missing'}"
+            ": name classes with --contrast, or another column with --label-column."
+        )
+    if run.dry_run:
+        return []
+
+    page = run.output_dir / "group.html"
+    page.unlink(missing_ok=True)
+    runnable = [entry for entry in planned if entry[2].contrasts]
+    for recipe, assembly, result in runnable:
+        _evaluate(recipe, assembly, result, session)
+    benches = [
+        (recipe, session.bench(recipe, assembly), result) for recipe, assembly, result in runnable
+    ]
+    study = Study(
+        [(recipe, result) for recipe, _, result in planned],
+        inclusion.tables(session.found),
+        session.found.notes,
+        compare_recipes(benches, training.seed, session.found.roster.label_column),
+        is_simulated(run.bids_dir),
+        training.seed,
+    )
+    writing.write_study_tables(run.output_dir / "group", study)
+    say(f"Report: {write_text(page, group_page(study))}")
+    return session.found.files
+
+
+def _plan(recipe: Recipe, session: Session) -> tuple[Recipe, Assembly, RecipeResult]:
+    assembly = assemble(session.found, recipe, session.options)
+    cohort, label_column = assembly.cohort, session.found.roster.label_column
+    result = RecipeResult(recipe.name, cohort, [], {}, {}, list(assembly.notes))
+    if not len(cohort):
+        result.skipped["every contrast"] = "nobody has the kinds of scan that this recipe needs"
+    for contrast in (
+        contrasts_for(recipe, cohort, session.training.contrasts) if len(cohort) else ()
+    ):
+        try:
+            planner = Planner(recipe, cohort, contrast, session.training.seed, label_column)
+            result.contrasts.append(plan_contrast(planner))
+        except Unsupported as reason:
+            result.skipped[contrast.name] = str(reason)
+    result.left_out = inclusion.left_out(session.found, result)
+    return recipe, assembly, result
+
+
+def _evaluate(recipe: Recipe, assembly: Assembly, result: RecipeResult, session: Session) -> None:
+    """The primary variants go first, and their models are saved before the rest begins."""
+    bench, folder = session.bench(recipe, assembly), session.run.output_dir / "group" / recipe.name
+    writing.clear_tables(folder)
+    trials = [trial for contrast in result.contrasts for trial in contrast.trials]
+    first: list[Trial] = [trial for trial in trials if trial.role in _FIRST]
+    bench.validate(first, "primary variant")
+    predictors = bench.finish(first)
+    unlabelled = [person.id for person in session.found.people if not person.label]
+    new: dict[str, list[Finding]] = {}
+    for contrast in result.contrasts:
+        primary = contrast.primary
+        model = build_model(
+            recipe,
+            assembly,
+            contrast,
+            predictors[primary],
+            bench.templates.get(primary, {}),
+            is_simulated(session.run.bids_dir),
+        )
+        writing.write_model(folder / contrast.contrast.folder, model)
+        new[contrast.contrast.name] = assess(
+            model, session.found, unlabelled, session.run, session.options
+        )
+        say(f"{recipe.name}, {headline(contrast, recipe.options.headline)}")
+        for caution in cautions(contrast):
+            say(f"  CAUTION {caution}")
+
+    rest = [trial for trial in trials if trial.role not in _FIRST]
+    bench.validate(rest, "other variants")
+    bench.finish(rest)
+    asked = session.training.permutations
+    bench.permute(result.contrasts, recipe.options.permutations if asked is None else asked)
+    analyses.add_analyses(recipe, assembly, result, bench)
+    writing.write_recipe(folder, result, new)

@@ -1,0 +1,188 @@
+"""The group level's tables, maps and models, under the names that docs/outputs.md gives."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bids_app.core.extraction import SPACE
+from bids_app.core.files import write_text
+from bids_app.core.images import Array, Image
+from bids_app.core.labels import Contrast, file_name
+from bids_app.dataset.models import save_model
+from bids_app.dataset.outputs import write_frame, write_image, write_table
+from bids_app.evaluation import weights
+from bids_app.evaluation.cohort import Cohort, Feature
+from bids_app.evaluation.model import Model
+from bids_app.evaluation.results import ContrastResult, Finding, RecipeResult, Role, Trial
+from bids_app.group.gathering import Gathered
+from bids_app.group.sources import choose_sources
+from bids_app.group.visits import Row
+from bids_app.reports.group import Study
+from bids_app.reports.patient import model_card
+
+_METRICS = ("contrast", "variant", "split", "metric", "value", "ci_low", "ci_high", "p_value")
+_PREDICTIONS = ("participant_id", "session_id", "contrast", "variant", "split", "repeat", "fold")
+Cells = dict[str, Any]
+
+
+def write_features(folder: Path, found: Gathered) -> None:
+    """A row for each participant and visit. Further sources and repeats get a suffix."""
+    usual = choose_sources(
+        [Row(p, found.measurements[p.id]) for p in found.people], None, "template"
+    )
+    rows: dict[tuple[str, str], Cells] = defaultdict(dict)
+    for name, scans in sorted(found.measurements.items()):
+        repeats = Counter((m.session, m.channel, m.source) for m in scans)
+        for item in scans:
+            scan = re.sub(r"_?(sub|ses)-[^_]+", "", item.name) or "_scan"
+            again = scan if repeats[item.session, item.channel, item.source] > 1 else ""
+            row, other = rows[name, item.session], f"_source-{item.source}"
+            for key, value in item.values.items():
+                column = Feature.name_of(item.channel, *key)
+                row[column + other * (usual[column] != item.source) + again] = value
+    columns = sorted({column for row in rows.values() for column in row})
+    cells = (
+        [*_identity(*key).values(), *map(row.get, columns)] for key, row in sorted(rows.items())
+    )
+    write_table(folder / "features.tsv", [*_PREDICTIONS[:2], *columns], cells)
+
+
+def _identity(participant: str, session: str) -> Cells:
+    return {"participant_id": f"sub-{participant}", "session_id": session and f"ses-{session}"}
+
+
+def clear_tables(folder: Path) -> None:
+    """An earlier run's tables must not outlive its models, if this run is cut short."""
+    for path in (*folder.glob("*.tsv"), *folder.glob("*.nii.gz")):
+        path.unlink()
+
+
+def write_model(folder: Path, model: Model) -> None:
+    clear_tables(folder)
+    save_model(folder / "model", model)
+    write_text(folder / "model" / "model_card.html", model_card(model))
+
+
+def write_recipe(folder: Path, result: RecipeResult, new: dict[str, list[Finding]]) -> None:
+    for contrast in result.contrasts:
+        _write_contrast(folder / contrast.contrast.folder, contrast)
+    for title, table in result.tables.items():
+        write_frame(folder / f"{_slug(title)}.tsv", table)
+    for title, image in result.t_maps.items():
+        _write_map(folder, title, "stat-t", image)
+    left_out = ((f"sub-{name}", reason) for name, reason in result.left_out.items())
+    write_table(folder / "left-out.tsv", ("participant_id", "reason"), left_out)
+    skipped = [(name, "", why) for name, why in result.skipped.items()]
+    skipped += [(c.contrast.name, *entry) for c in result.contrasts for entry in c.skipped.items()]
+    write_table(folder / "skipped.tsv", ("contrast", "variant", "reason"), skipped)
+
+    rows = []
+    for entry in result.contrasts:
+        rows += [row for trial in entry.trials for row in _validated(trial, result.cohort)]
+        rows += [_new(entry.contrast, entry.primary.name, f) for f in new[entry.contrast.name]]
+    _write_predictions(folder / "predictions.tsv", [c.contrast for c in result.contrasts], rows)
+    write_table(
+        folder / "metrics.tsv", _METRICS, (r for c in result.contrasts for r in _metrics(c))
+    )
+
+
+def _write_contrast(folder: Path, result: ContrastResult) -> None:
+    rows = [(t.name, *row) for t in result.trials if t.weights for row in t.weights.rows]
+    if rows:
+        write_table(folder / "weights.tsv", ("variant", *weights.COLUMNS), rows)
+    for title, image in result.primary.weights.maps.items() if result.primary.weights else ():
+        _write_map(folder, title, "stat-weight", image)
+    for title, table in result.tables.items():
+        write_frame(folder / f"{_slug(title)}.tsv", table)
+    if result.permuted:
+        scores = ((number, *each.values()) for number, each in enumerate(result.permuted))
+        write_table(folder / "permutations.tsv", ("permutation", *result.permuted[0]), scores)
+    chosen = [
+        (trial.name, name, count, len(trial.predictions["cv"].findings))
+        for trial in result.trials
+        for name, count in trial.times_chosen().items()
+    ]
+    if chosen:
+        header = ("variant", "region", "times_chosen", "folds")
+        write_table(folder / "regions.tsv", header, chosen)
+
+
+def _write_map(folder: Path, title: str, statistic: str, image: Image) -> None:
+    write_image(folder / f"space-{SPACE}_desc-{_slug(title)}_{statistic}_statmap.nii.gz", image)
+
+
+def _slug(title: str) -> str:
+    return file_name("-".join(re.sub(r"[,:()']", "", title).replace("_", " ").split()))[:150]
+
+
+def write_study_tables(folder: Path, study: Study) -> None:
+    tables = {
+        "failed.tsv": study.tables["Failed scans"],
+        "flags.tsv": study.tables["Implausible values"],
+        "comparison.tsv": study.comparison,
+    }
+    for name, table in tables.items():
+        write_frame(folder / name, table)
+
+
+def _metrics(result: ContrastResult) -> Iterator[tuple[Any, ...]]:
+    for trial in result.trials:
+        for split, metrics in trial.metrics.items():
+            p_values = result.p_values if (trial.role, split) == (Role.PRIMARY, "cv") else {}
+            for name, estimate in metrics.items():
+                yield result.contrast.name, trial.name, split, name, *estimate, p_values.get(name)
+
+
+def _validated(trial: Trial, cohort: Cohort) -> Iterator[Cells]:
+    contrast = trial.experiment.contrast
+    classes, name = contrast.classes, contrast.name
+    for split, made in trial.predictions.items():
+        for place, row in enumerate(made.rows):
+            numbers = {"repeat": made.repeat[place] + 1, "fold": made.fold[place] + 1}
+            yield {
+                **_identity(str(cohort.ids[row]), str(cohort.sessions[row])),
+                **{"contrast": name, "variant": trial.name, "split": split},
+                **(numbers if split == "cv" else {}),
+                "true": classes[made.true[place]],
+                "predicted": classes[made.probabilities[place].argmax()],
+                **_answer(
+                    classes,
+                    made.probabilities[place],
+                    None if made.sets is None else made.sets[place],
+                ),
+            }
+
+
+def _new(contrast: Contrast, variant: str, finding: Finding) -> Cells:
+    classes, code = contrast.classes, contrast.codes([finding.true])[0]
+    return {
+        **_identity(finding.participant, finding.session),
+        **{"contrast": contrast.name, "variant": variant, "split": "new"},
+        "true": classes[code] if code >= 0 else finding.true,
+        "predicted": finding.label(classes),
+        **_answer(classes, finding.probabilities, finding.members),
+        "flags": "; ".join(filter(None, (finding.refusal, *finding.flags))),
+        "notes": "; ".join(finding.notes),
+    }
+
+
+def _answer(classes: list[str], probabilities: Array | None, members: Array | None) -> Cells:
+    cells: Cells = {} if members is None else {"set": " or ".join(np.array(classes)[members])}
+    if probabilities is not None:
+        cells |= {f"p_{name}": p for name, p in zip(classes, probabilities.tolist(), strict=True)}
+    return cells
+
+
+def write_findings(path: Path, model: Model, findings: list[Finding]) -> None:
+    rows = [_new(model.contrast, model.card["variant"], finding) for finding in findings]
+    _write_predictions(path, [model.contrast], rows)
+
+
+def _write_predictions(path: Path, contrasts: list[Contrast], rows: list[Cells]) -> None:
+    classes = dict.fromkeys(f"p_{name}" for contrast in contrasts for name in contrast.classes)
+    header = [*_PREDICTIONS, "true", "predicted", *classes, "set", "flags", "notes"]
+    write_table(path, header, (list(map(row.get, header)) for row in rows))

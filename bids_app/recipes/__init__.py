@@ -1,0 +1,1 @@
+"""Recipes: TOML that names features, preparers, a learner and a validation scheme."""

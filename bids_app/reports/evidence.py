@@ -1,0 +1,208 @@
+"""The tables and pictures that stand behind each answer on the cohort's page."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bids_app.evaluation.cohort import Cohort, Feature
+from bids_app.evaluation.metrics import confusion_matrix, score
+from bids_app.evaluation.results import ContrastResult, RecipeResult, Role, Trial
+from bids_app.recipes.schema import Recipe
+from bids_app.reports import charts
+from bids_app.reports.brain import draw_map
+from bids_app.reports.pages import percent, words
+from bids_app.reports.verdicts import set_performance, with_interval
+
+_MOST_MAPS = 12
+_MOST_PANELS = 6
+_SCORES = {"balanced_accuracy": "Balanced accuracy", "accuracy": "Accuracy", "auc": "AUC"}
+_OF_TWO = {"sensitivity": "Sensitivity", "specificity": "Specificity"}
+_SECTIONS = {
+    "Variants": (Role.PRIMARY, Role.VARIANT, Role.BASELINE),
+    "Each modality alone, and left out": (Role.MODALITY,),
+    "Confound audit: each of these alone, on the primary variant's folds": (Role.CONFOUND,),
+}
+
+
+def of_contrast(recipe: Recipe, result: ContrastResult, cohort: Cohort) -> dict[str, Any]:
+    primary, classes = result.primary, result.contrast.classes
+    y = primary.experiment.classes_of(cohort)
+    tables = {title: _scores(result.with_role(*roles)) for title, roles in _SECTIONS.items()}
+    for trial in result.with_role(Role.SITES):
+        tables["Leaving out one site at a time"] = _by_site(trial, cohort)
+    small = {"Held-out predictions": _confusion(primary), **_choices(primary), **result.tables}
+    skipped = defaultdict(list)
+    for name, reason in result.skipped.items():
+        skipped[reason].append(name)
+    return {
+        "name": result.contrast.name,
+        "counts": ", ".join(f"{n} {name}" for n, name in zip(np.bincount(y), classes, strict=True)),
+        "primary": primary.name,
+        "validation": primary.experiment.validation.describe(y),
+        "remarks": list(_remarks(recipe, result)),
+        "tables": {title: table for title, table in tables.items() if len(table)},
+        "small": {title: table for title, table in small.items() if len(table)},
+        "skipped": skipped,
+        "figures": list(_figures(recipe, result, cohort)),
+    }
+
+
+def _remarks(recipe: Recipe, result: ContrastResult) -> Iterator[str]:
+    primary, classes, metric = result.primary, result.contrast.classes, recipe.options.headline
+    if result.permuted:
+        count = len(result.permuted) - 1
+        yield f"For {words(metric)}, p = {result.p_values[metric]:.3g} from {count:,} permutations."
+    if len(classes) == 2:
+        yield f"The positive class is {classes[1]}."
+    priors = ", ".join(
+        f"{name} {percent(p)}" for name, p in zip(classes, primary.priors, strict=True)
+    )
+    yield f"Probabilities assume these class priors: {priors}."
+    if sets := set_performance(primary.predictions["cv"], classes):
+        covered = (f"{percent(p)} of {c}" for c, p in zip(classes, sets["coverage"], strict=True))
+        yield (
+            f"Held-out prediction sets held the true class in {', '.join(covered)}, "
+            f"with {sets['size']:.1f} classes on average."
+        )
+    folds = primary.predictions["cv"].findings
+    if "r_hat" in folds[0]:
+        worst, fewest = max(f["r_hat"] for f in folds), min(f["effective_samples"] for f in folds)
+        yield f"R-hat was at most {worst:.3f}, with at least {fewest:,.0f} effective samples."
+
+
+def _figures(recipe: Recipe, result: ContrastResult, cohort: Cohort) -> Iterator[tuple[str, str]]:
+    primary = result.primary
+    if len(result.contrast.pools) <= charts.MOST_CLASSES:
+        yield charts.performance(result), "Held-out predictions. Bars have 95% intervals."
+        if columns := _chosen_columns(primary, cohort):
+            yield charts.region_values(primary, cohort, columns), "The chosen regions, by class."
+    if result.permuted:
+        yield (
+            charts.permutations(result, recipe.options.headline),
+            "The whole procedure, refitted on shuffled labels.",
+        )
+    for title, image in list(primary.weights.maps.items() if primary.weights else ())[:_MOST_MAPS]:
+        favours = f" Red favours {title.partition(' against ')[0]}." * (" against " in title)
+        yield draw_map(image), f"Final model, {words(title)}, scaled to the largest.{favours}"
+
+
+def _chosen_columns(trial: Trial, cohort: Cohort) -> list[tuple[str, str]]:
+    columns = []
+    for block in (b for b in trial.experiment.blocks if b.name in trial.final.get("chosen", ())):
+        name = (
+            block.columns[0].name
+            if block.columns
+            else Feature(block.channel, block.region, "both", "mean").name
+        )
+        if np.isfinite(cohort.column(name)).any():
+            columns.append(
+                (f"{words(block.region.removeprefix('aal_'))} {name.rpartition('_')[2]}", name)
+            )
+    return columns[:_MOST_PANELS]
+
+
+def _scores(trials: list[Trial]) -> pd.DataFrame:
+    rows = []
+    for trial in trials:
+        for split, metrics in trial.metrics.items():
+            shown = {
+                title: with_interval(metrics[m], m)
+                for m, title in (_SCORES | _OF_TWO).items()
+                if m in metrics
+            }
+            name = trial.name + " (primary)" * (trial.role == Role.PRIMARY)
+            people = trial.experiment.members if split == "cv" else trial.predictions[split].rows
+            rows.append({"Variant": name, "Split": split, "n": len(people), **shown})
+    return pd.DataFrame(rows)
+
+
+def _by_site(trial: Trial, cohort: Cohort) -> pd.DataFrame:
+    made, plan = trial.predictions["cv"], trial.experiment
+    site_of = dict(zip(plan.members, plan.sites_of(cohort).tolist(), strict=True))
+    sites = np.array([site_of[row] for row in made.rows.tolist()])
+    rows = []
+    for site, own in {
+        **{s: sites == s for s in np.unique(sites).tolist()},
+        "all of these": sites != "",
+    }.items():
+        scores = score(made.true[own], made.probabilities[own], plan.contrast.classes)
+        rates = percent(scores["balanced_accuracy"]), percent(scores["accuracy"])
+        rows.append((site, int(own.sum()), *rates, scores["auc"]))
+    return pd.DataFrame(rows, columns=["Held-out site", "n", *_SCORES.values()])
+
+
+def _confusion(trial: Trial) -> pd.DataFrame:
+    made, classes = trial.predictions["cv"], trial.experiment.contrast.classes
+    table = confusion_matrix(made.true, made.probabilities.argmax(axis=1), len(classes))
+    rows = [(name, *counts) for name, counts in zip(classes, table.tolist(), strict=True)]
+    return pd.DataFrame(rows, columns=["True class", *(f"as {name}" for name in classes)])
+
+
+def _choices(trial: Trial) -> dict[str, pd.DataFrame]:
+    folds = len(trial.predictions["cv"].findings)
+    chosen = [(words(name), f"{n} of {folds}") for name, n in trial.times_chosen().items()]
+    rows = [row for row in (trial.weights.rows if trial.weights else ()) if row[0] == "block share"]
+    shares = [
+        (f"{c} {words(r)} {f}", percent(w))
+        for _, c, r, f, w in sorted(rows, key=lambda r: -r[4])[:8]
+    ]
+    return {
+        "Regions chosen": pd.DataFrame(chosen[:12], columns=["Region", "Folds"]),
+        "Blocks that count most": pd.DataFrame(shares, columns=["Block", "Share"]),
+    }
+
+
+def across_contrasts(recipe: Recipe, result: RecipeResult) -> dict[str, pd.DataFrame]:
+    """Chougar et al.'s tables of performance by features, and of weights."""
+    if "factors" not in recipe.options.analyses or not result.contrasts:
+        return {}
+    scores: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    weights: dict[str, dict[str, str]] = defaultdict(dict)
+    for entry in result.contrasts:
+        procedure, classes = entry.primary.experiment.procedure, entry.contrast.classes
+        shown = (
+            _OF_TWO
+            if len(classes) == 2
+            else {f"sensitivity_{c}": f"Sensitivity, {c}" for c in classes}
+        )
+        for trial in (t for t in entry.trials if t.factors and t.experiment.procedure == procedure):
+            for split, metrics in trial.metrics.items():
+                for metric, title in (
+                    {"balanced_accuracy": "Balanced accuracy", "auc": "AUC"} | shown
+                ).items():
+                    column = f"{trial.factors['features']}, {split}"
+                    scores[entry.contrast.name, title][column] = with_interval(
+                        metrics[metric], metric
+                    )
+        widest = max((t.weights.rows for t in entry.trials if t.weights), key=len, default=[])
+        for comparison, _, _, feature, weight in widest:
+            weights[_feature_title(feature)][comparison] = f"{weight:.2f}"
+    performance = pd.DataFrame(
+        {"Contrast": c, "Metric": m, **cells} for (c, m), cells in scores.items()
+    )
+    table = pd.DataFrame({"Feature": feature, **cells} for feature, cells in weights.items())
+    return {
+        "Performance of the primary normalisation and model, by features": performance.fillna(""),
+        "Weights, scaled to the largest; positive favours the first class": table.fillna(""),
+    }
+
+
+def _feature_title(label: str) -> str:
+    short = label.replace(" / anat_intracranial_both_volume", "").replace("_both_", " ")
+    return words(short.replace("anat_", "").replace("dwi_", ""))
+
+
+def t_maps(result: RecipeResult) -> list[tuple[str, str]]:
+    figures = []
+    for title, image in result.t_maps.items():
+        threshold = result.thresholds.get(title, 0.0)
+        level = (
+            "8 mm smoothing, p < 0.001 uncorrected in each direction"
+            if threshold
+            else "unthresholded"
+        )
+        figures.append((draw_map(image, threshold), f"Two-sample t, {title} ({level})."))
+    return figures

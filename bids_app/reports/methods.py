@@ -1,0 +1,69 @@
+"""A methods paragraph, written from the steps that ran, and its references."""
+
+from bids_app import __version__
+from bids_app.core.errors import listing
+from bids_app.evaluation.results import RecipeResult, Role
+from bids_app.recipes.schema import Recipe
+
+_ALWAYS = (
+    "Fonov V, et al. NeuroImage 2011;54:313 (the template, MNI152NLin2009aSym).",
+    "Pedregosa F, et al. J. Mach. Learn. Res. 2011;12:2825 (scikit-learn).",
+)
+_AAL = "Tzourio-Mazoyer N, et al. NeuroImage 2002;15:273 (the AAL atlas)."
+_DIPY = "Garyfallidis E, et al. Front. Neuroinform. 2014;8:8 (DIPY)."
+_MEASURED = {
+    "pet": "PET images were fitted affinely to the template, and scaled to their peak.",
+    "spect": "SPECT images were fitted affinely to the template, and scaled to their peak.",
+    "anat parkdx": "T1w images were segmented, and registered by geodesic shooting.",
+    "dwi": "Diffusion tensor measures were averaged over the tissue of each region.",
+}
+
+
+def methods_paragraph(recipe: Recipe, result: RecipeResult, seed: int) -> str:
+    first = result.contrasts[0]
+    plan = first.primary.experiment
+    sources = _sources(result)
+    kinds = {f"{c.partition('-')[0]} {s}" for c, s in sources if s != "table"}
+    cited = f" ({recipe.options.citation})" if recipe.options.citation else ""
+    schemes = dict.fromkeys(
+        c.primary.experiment.validation.describe(c.primary.experiment.classes_of(result.cohort))
+        for c in result.contrasts
+    )
+    sentences = [
+        f"Data were analysed with parkdx {__version__}, recipe {recipe.name}{cited}, seed {seed}.",
+        f"The measures, with their sources, were {listing(f'{c} ({s})' for c, s in sources)}.",
+        *(text for key, text in _MEASURED.items() if any(kind.startswith(key) for kind in kinds)),
+        f"The primary variant, named in advance, was {first.primary.name}.",
+        *["A study template was built from each fold's training participants."]
+        * bool(plan.fold_stores),
+        *(step.part.sentence for step in plan.procedure.steps),
+        f"Performance was estimated by {' or '.join(schemes)}, with everything that is learned "
+        "fitted inside the training folds, and with 95% intervals widened for their overlap.",
+    ]
+    if first.permuted:
+        sentences.append(
+            f"P-values came from {len(first.permuted) - 1:,} label permutations of the whole "
+            "procedure, as (b + 1) / (n + 1)."
+        )
+    if first.with_role(Role.BASELINE):
+        sentences.append("Logistic regression on age and sex served as a baseline.")
+    if "test" in first.primary.metrics:
+        sentences.append("The final model was scored once on the test cohort.")
+    return " ".join(sentences)
+
+
+def _sources(result: RecipeResult) -> list[tuple[str, str]]:
+    channels = {b.channel for c in result.contrasts for b in c.primary.experiment.blocks}
+    table = result.tables["Sources"]
+    return sorted(
+        {(c, s) for c, s in zip(table["modality"], table["source"], strict=True) if c in channels}
+    )
+
+
+def references(recipes: list[tuple[Recipe, RecipeResult]]) -> list[str]:
+    ran = [(recipe, result) for recipe, result in recipes if result.contrasts]
+    blocks = [b for _, result in ran for b in result.contrasts[0].primary.experiment.blocks]
+    cited = [recipe.options.citation for recipe, _ in ran if recipe.options.citation]
+    cited += [_AAL] * any(block.region.startswith("aal_") for block in blocks)
+    cited += [_DIPY] * any(block.channel == "dwi" for block in blocks)
+    return list(dict.fromkeys([*cited, *_ALWAYS]))

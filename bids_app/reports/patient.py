@@ -1,0 +1,93 @@
+"""A saved model's pages: one for each patient, their index, and the model's card."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from bids_app.core.labels import file_name
+from bids_app.evaluation.model import Model
+from bids_app.evaluation.results import Finding
+from bids_app.evaluation.weights import paint
+from bids_app.reports.brain import draw_map
+from bids_app.reports.pages import render, words
+from bids_app.reports.verdicts import with_interval
+
+_DRIVERS = 6
+_Z_SCORES = 8
+_MODALITIES = {"anat": "T1w", "dwi": "DWI", "participants": "", "table": ""}
+
+
+def patient_page(model: Model, finding: Finding) -> str:
+    values: dict[str, Any] = {}
+    if finding.probabilities is not None:
+        first, second = np.argsort(-finding.probabilities, kind="stable")[:2]
+        values = {"first": first, "second": second, **_drivers(model, finding, first, second)}
+    return render(
+        "patient", finding=finding, z_scores=_z_scores(finding), **values, **_about(model)
+    )
+
+
+def index_page(model: Model, findings: list[Finding]) -> str:
+    pages = [(finding, f"sub-{file_name(finding.participant)}.html") for finding in findings]
+    return render("predictions", pages=pages, **_about(model))
+
+
+def model_card(model: Model) -> str:
+    learner = model.predictor.fitted.learner
+    inputs = defaultdict(list)
+    for block in model.predictor.used:
+        inputs[block.channel].append(
+            words(block.region) + (f" ({block.voxels.kind})" if block.voxels else "")
+        )
+    is_summary = hasattr(learner, "coef_") or hasattr(learner, "projection_")
+    return render("card", model=model, inputs=inputs, is_summary=is_summary, **_about(model))
+
+
+def _about(model: Model) -> dict[str, Any]:
+    card, classes = model.card, model.contrast.classes
+    fewest = math.ceil(card["coverage"] / (1 - card["coverage"]) - 1e-9) if card["coverage"] else 0
+    counts = zip(classes, card["calibration_counts"], strict=True)
+    return {
+        "card": card,
+        "classes": classes,
+        "contrast": model.contrast.name,
+        "fewest": fewest,
+        "uncalibrated": [(name, count) for name, count in counts if count < fewest],
+        "interval": with_interval,
+        "modality": _modality,
+    }
+
+
+def _modality(channel: str) -> str:
+    datatype, _, tracer = channel.partition("-")
+    return _MODALITIES.get(channel, f"{tracer} {datatype.upper()}")
+
+
+def _drivers(model: Model, finding: Finding, first: int, second: int) -> dict[str, Any]:
+    """Each region's part of the log-odds between the two likeliest classes."""
+    assert finding.contributions is not None
+    odds = finding.contributions[:, first] - finding.contributions[:, second]
+    by_block: dict[tuple[str, str], float] = defaultdict(float)
+    by_region: dict[str, float] = defaultdict(float)
+    for block, value in zip(model.predictor.used, odds.tolist(), strict=True):
+        by_block[block.channel, block.region] += value
+        by_region[block.region] += value
+    image = paint(by_region, scaled=False)
+    ranked = sorted(by_block.items(), key=lambda item: -abs(item[1]))[:_DRIVERS]
+    return {
+        "drivers": [(*key, value) for key, value in ranked if abs(value) >= 0.005],
+        "brain": image and draw_map(image),
+    }
+
+
+def _z_scores(finding: Finding) -> list[Any]:
+    """The measures furthest from the reference. Binding ratios stand for a tracer that has them."""
+    shown = [
+        deviation
+        for deviation in finding.deviations
+        if np.isfinite(deviation.z)
+        and not (deviation.measure == "mean" and deviation.block.channel in finding.binding)
+    ]
+    return sorted(shown, key=lambda deviation: -abs(deviation.z))[:_Z_SCORES]

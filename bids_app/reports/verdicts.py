@@ -1,0 +1,72 @@
+"""The first lines of a report: the answer, and the reasons to doubt it."""
+
+from typing import Any
+
+import numpy as np
+
+from bids_app.evaluation.intervals import Estimate
+from bids_app.evaluation.results import ContrastResult, Role
+from bids_app.evaluation.validation import Predictions
+from bids_app.reports.pages import percent, words
+
+_RIVALS_WITHIN = 0.1
+_MOST_R_HAT = 1.01
+_CONFOUNDS = {
+    "age-and-sex": "age and sex",
+    "age-alone": "age",
+    "sex-alone": "sex",
+    "scanner-alone": "the scanner or site",
+    "missing-data-alone": "the pattern of missing data",
+}
+
+
+def with_interval(estimate: Estimate, metric: str = "") -> str:
+    value, low, high = estimate
+    if np.isnan(value):
+        return "n/a"
+    if metric in ("auc", "brier", "log_loss", "calibration_error"):
+        return f"{value:.2f} ({low:.2f} to {high:.2f})"
+    return f"{percent(value)} ({100 * low:.0f} to {100 * high:.0f})"
+
+
+def headline(result: ContrastResult, metric: str) -> str:
+    metrics = result.primary.metrics
+    scores = [f"{with_interval(metrics['cv'][metric], metric)} in cross-validation"]
+    if "test" in metrics:
+        scores.append(f"{with_interval(metrics['test'][metric], metric)} in the test cohort")
+    return f"{result.contrast.name}: {words(metric)} {', and '.join(scores)}"
+
+
+def cautions(result: ContrastResult) -> list[str]:
+    """From cross-validation alone, so that they can go into the model."""
+    chance = 1 / len(result.contrast.pools)
+    value, low, _ = result.primary.metrics["cv"]["balanced_accuracy"]
+    found = []
+    rivals = [
+        f"{_CONFOUNDS[trial.name]} alone {percent(score)}"
+        for trial in result.with_role(Role.BASELINE, Role.CONFOUND)
+        for score, lowest, _ in [trial.metrics["cv"]["balanced_accuracy"]]
+        if lowest > chance and score >= value - _RIVALS_WITHIN
+    ]
+    if rivals:
+        found.append(
+            f"Confounds rival the images. Balanced accuracy is {percent(value)} from the images, "
+            f"and from {', from '.join(rivals)}. The model may have learned these instead."
+        )
+    if low <= chance:
+        found.append(
+            f"Little can be told from these data: balanced accuracy is {percent(value)}, and its "
+            f"95% interval reaches down to chance ({percent(chance)})."
+        )
+    worst = max(fold.get("r_hat", 1.0) for fold in result.primary.predictions["cv"].findings)
+    if worst > _MOST_R_HAT:
+        found.append(f"The sampler's R-hat reached {worst:.3f}. Give the recipe more samples.")
+    return found
+
+
+def set_performance(made: Predictions, classes: list[str]) -> dict[str, Any] | None:
+    """How often each class's held-out sets held the truth, and their mean size."""
+    if made.sets is None:
+        return None
+    covered = [float(made.sets[made.true == code, code].mean()) for code in range(len(classes))]
+    return {"coverage": covered, "size": float(made.sets.sum(axis=1).mean())}
