@@ -128,3 +128,21 @@ def coordinates(voxels, n):
     outside = np.sqrt(np.maximum((voxels**2).sum(axis=1) - (inside**2).sum(axis=1), 0))
     outside[:n] *= 0
     return np.column_stack([inside, outside])
+
+
+def balanced(hits, y):
+    """The mean over classes of the mean within each."""
+    return float(np.mean(np.bincount(y, hits) / np.bincount(y)))
+
+
+def calibration_error(probabilities, y):
+    """The mean gap between the top probability and how often it is right, over ten bins."""
+    confidence = probabilities.max(axis=1)
+    gaps = confidence - (probabilities.argmax(axis=1) == y)
+    return np.abs(np.bincount(np.minimum(confidence * 10, 9).astype(int), gaps)).sum() / len(y)
+
+
+def optimal_set_size(posterior, y, coverage=0.9):
+    """The mean size of the smallest sets that cover each class, an empty one counting as 1."""
+    limits = [np.quantile(posterior[y == c, c], 1 - coverage) for c in range(posterior.shape[1])]
+    return np.maximum((posterior >= limits).sum(axis=1), 1).mean()

@@ -1,6 +1,7 @@
 """Honest confidence from held-out predictions: a temperature, and conformal sets."""
 
 import numpy as np
+from scipy.special import ndtri
 
 from bids_app.learning.base import class_weights, softmax
 
@@ -12,6 +13,8 @@ def fit_temperature(scores: np.ndarray, y: np.ndarray) -> float:
 
     It is never below 1: a few easy cases are no ground for more confidence than the model's own.
     """
+    if not len(y):
+        return 1.0
     weights = class_weights("balanced", y, np.arange(scores.shape[1]))[y]
     margins = scores - scores[np.arange(len(y)), y, None]
     level = 0.0
@@ -47,6 +50,17 @@ def conformal_thresholds(probabilities: np.ndarray, y: np.ndarray, coverage: flo
     return thresholds
 
 
+def eased_thresholds(thresholds: np.ndarray, evidence: np.ndarray, coverage: float) -> np.ndarray:
+    """(n, k) thresholds for people with a share `evidence` of a calibration case's information.
+
+    Less evidence puts the true class lower. For Gaussian scores a distance d apart, the log odds
+    that need covering are d^2 / 2 - z d, at worst -z^2 / 2: thresholds fall towards that.
+    """
+    lowest = 1 / (1 + (len(thresholds) - 1) * np.exp(ndtri(coverage) ** 2 / 2))
+    lacking = 1 - np.minimum(evidence, 1)[:, None] ** 2
+    return (thresholds - lacking * np.maximum(thresholds - lowest, 0)) * (evidence[:, None] > 0)
+
+
 def conformal_sets(
     probabilities: np.ndarray, thresholds: np.ndarray, coverage: float
 ) -> np.ndarray:
@@ -60,11 +74,3 @@ def conformal_sets(
     ahead = (above * probabilities[:, None, :]).sum(axis=2)
     unclear = ~(sets & (thresholds > 0)).any(axis=1, keepdims=True)
     return sets | (ahead == 0) | (unclear & (ahead < coverage))
-
-
-def calibration_error(probabilities: np.ndarray, y: np.ndarray, bins: int = 10) -> float:
-    """The mean gap between the top probability and how often it is right, over equal bins."""
-    confidence = probabilities.max(axis=1)
-    gaps = confidence - (probabilities.argmax(axis=1) == y)
-    where = np.minimum(confidence * bins, bins - 1).astype(int)
-    return float(np.abs(np.bincount(where, gaps)).sum() / len(y))

@@ -70,6 +70,12 @@ class Layout:
         return empty
 
 
+def column_means(X: np.ndarray, fewest: int = 1) -> np.ndarray:
+    """Means over the cells present; NaN where there are under `fewest`."""
+    counts = len(X) - np.isnan(X).sum(axis=0)
+    return np.nansum(X, axis=0) / np.where(counts >= fewest, counts, np.nan)
+
+
 def fences(X: np.ndarray) -> np.ndarray:
     """(2, p) limits well outside each column's middle 90%: about 4 SD for a Gaussian.
 

@@ -41,7 +41,7 @@ class Discriminant:
 
     def restate(self, empty: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows whose gaps change `coef`, their own coef, and every row's retained share."""
-        has = ~empty.all(axis=1)
+        has = (~empty).sum(axis=1) > 0
         retained = np.repeat(has[:, None].astype(float), self.coef.shape[1], axis=1)
         rows = np.flatnonzero(has & empty.any(axis=1))
         if len(rows) and self.correlation.size:

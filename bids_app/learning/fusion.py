@@ -47,13 +47,18 @@ class Fusion:
         terms = slopes * scores[..., None] + offsets
         return terms.reshape(len(terms), -1, terms.shape[3]).sum(axis=1)
 
+    def information(self, retained: np.ndarray) -> np.ndarray:
+        """(n,) the summed signal-to-noise ratios of what each row has; 0 when it has nothing."""
+        explained = (self.strength**2 * retained).reshape(len(retained), -1)
+        return (explained / (1 - explained)).sum(axis=1)
+
     def _unseen_classes(self, whitened: np.ndarray, means: np.ndarray) -> np.ndarray:
         """Give a class that never had a modality the mean likelihood of those that did.
 
         The modality then says nothing for or against it. The term rides on the first score.
         """
         extra = np.zeros(means.shape)
-        for m, seen in enumerate(self.codes.any(axis=1)):
+        for m, seen in enumerate(np.abs(self.codes).sum(axis=1) > 0):
             if seen.any() and not seen.all():
                 alone = (means[:, m] * (whitened[:, m, :, None] - means[:, m] / 2)).sum(axis=1)
                 mean = np.logaddexp.reduce(alone[:, seen], axis=1) - np.log(seen.sum())

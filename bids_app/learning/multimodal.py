@@ -8,7 +8,12 @@ from numpy.typing import ArrayLike
 from sklearn.utils.validation import validate_data
 
 from bids_app.learning.base import Learner, ScoringLearner, positive_numbers, softmax
-from bids_app.learning.calibration import conformal_sets, conformal_thresholds, fit_temperature
+from bids_app.learning.calibration import (
+    conformal_sets,
+    conformal_thresholds,
+    eased_thresholds,
+    fit_temperature,
+)
 from bids_app.learning.columns import (
     UNLIMITED,
     WITH_GAPS,
@@ -80,17 +85,20 @@ class MultimodalClassifier(AllowsGaps, ScoringLearner):
         scores, retained, codes, claimed = self._fit_modalities(table, empty, labels, layout)
         fusion = fit_fusion(scores, retained, labels, codes, claimed)
         self.strength_, self.codes_, self.dependence_ = fusion.strength, codes, fusion.dependence
-        self.classes_seen_ = codes.any(axis=1)
+        self.classes_seen_ = np.abs(codes).sum(axis=1) > 0
         self.block_weights_ = self._block_weights(layout)
-        self._calibrate(fusion.class_scores(scores, retained), retained.any(axis=(1, 2)), labels)
+        self._calibrate(fusion.class_scores(scores, retained), fusion.information(retained), labels)
         self.best_params_: dict[str, Any] = {}
         return self
 
     def predict_set(self, X: ArrayLike) -> np.ndarray:
         """(n, k) bool: the classes that cannot be ruled out; all, for a row with no evidence."""
-        probabilities = self.predict_proba(X)
-        blank = np.abs(probabilities - self.priors_).max(axis=1, keepdims=True) < 1e-12
-        return conformal_sets(probabilities, self.thresholds_, self.coverage) | blank
+        table = self._test_data(X)
+        information = _in_chunks(lambda X: self._fusion().information(self._read(X)[1]), table)
+        thresholds = eased_thresholds(
+            self.thresholds_, information / self.information_, self.coverage
+        )
+        return conformal_sets(softmax(self._class_scores(table)), thresholds, self.coverage)
 
     def explain(self, X: ArrayLike) -> np.ndarray:
         """(n, blocks, k) log-odds that each block adds to each class, against the classes' mean.
@@ -125,8 +133,9 @@ class MultimodalClassifier(AllowsGaps, ScoringLearner):
 
     def _standardised(self, X: np.ndarray, empty: np.ndarray, columns: np.ndarray) -> np.ndarray:
         Z = X.take(columns, axis=1)
-        if (self.limits_[1, columns] < UNLIMITED).any():
-            np.clip(Z, *self.limits_[:, columns], out=Z)
+        low, high = self.limits_[:, columns]
+        if (high < UNLIMITED).any():
+            np.clip(Z, low, high, out=Z)
         Z -= self.centre_[columns]
         Z /= self.scale_[columns]
         Z[empty] = 0
@@ -186,8 +195,9 @@ class MultimodalClassifier(AllowsGaps, ScoringLearner):
         weights = (self.shares_ * np.maximum(worth, 0)[layout.modality]).sum(axis=1)
         return weights / (weights.sum() or 1)
 
-    def _calibrate(self, scores: np.ndarray, informed: np.ndarray, y: np.ndarray) -> None:
-        scores, y = scores[informed], y[informed]
+    def _calibrate(self, scores: np.ndarray, information: np.ndarray, y: np.ndarray) -> None:
+        scores, y = scores[information > 0], y[information > 0]
+        self.information_ = float(information.sum() / len(y)) if len(y) else 1.0
         self.temperature_ = fit_temperature(scores, y)
         probabilities = softmax(scores / self.temperature_ + np.log(self.priors_))
         self.thresholds_ = conformal_thresholds(probabilities, y, self.coverage)

@@ -14,6 +14,7 @@ FOLDS = 25
 FEWEST_VALUES = 5  # a measure with fewer is not judged
 POOLED_WEIGHT = 10  # the people's worth of pooled variance that each class's variance is given
 MOST_FACTORS = 5
+MOST_EXCESS = 0.5  # in log score: one gross training case must not lift the limit out of reach
 
 
 class NoveltyDetector(AllowsGaps, OutlierMixin, BaseEstimator):
@@ -196,11 +197,8 @@ def _upper_limit(scores: np.ndarray, false_alarms: float) -> float:
         return float(np.finfo(float).max)
     top = min(max(int(np.ceil(3 * false_alarms * n)), 8), n // 2)
     ordered = np.sort(scores)[::-1]
-    excess = np.minimum(ordered[:top] - ordered[top], CAP).sum()
+    excess = np.minimum(ordered[:top] - ordered[top], MOST_EXCESS).sum()
     return float(ordered[top] + excess * (((top + 1) / (n + 1) / false_alarms) ** (1 / top) - 1))
-
-
-CAP = 0.5
 
 
 def _can_be_judged(values: np.ndarray) -> bool:

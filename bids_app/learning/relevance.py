@@ -13,7 +13,7 @@ from scipy.linalg import lapack
 
 START = 0.5  # the first guess at signal variance over noise variance
 STEPS = 3  # stopping early is a further pull towards the first guess
-POOLING = 1.0  # the prior's weight, in well-determined coefficients for each block
+POOLING = 0.5  # the prior's weight, in well-determined coefficients for each block
 KERNEL_COST = 20  # keeping a block's kernel costs about as much as this many more rows
 
 
@@ -56,8 +56,15 @@ def relevance_regression(
 
 
 def _next_variances(energy: np.ndarray, determined: np.ndarray, last: np.ndarray) -> np.ndarray:
-    """Squared coefficients over the number that the data determine, pooled between blocks."""
-    common = energy.sum(axis=1, keepdims=True) / (determined.sum(axis=1, keepdims=True) + 1e-12)
+    """Squared coefficients over the number that the data determine, drawn to a common level.
+
+    The level is a Student's t scale, so that one strong block does not loosen all the others.
+    """
+    total = determined.sum(axis=1, keepdims=True) + 1e-12
+    common = energy.sum(axis=1, keepdims=True) / total
+    weighted = energy * (determined + POOLING) / total
+    for _ in range(3):
+        common *= (weighted / (energy + POOLING * common + 1e-300)).sum(axis=1, keepdims=True)
     proposed = (energy + POOLING * common) / (determined + POOLING)
     return np.minimum(np.maximum(proposed, last / 30), last * 30)
 
