@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import nnls
 from scipy.spatial.transform import Rotation
 
 from bids_app.core.compiled import jit
 from bids_app.core.images import Array, Image
+from bids_app.imaging.mixing import regress
 from bids_app.imaging.pyramids import Basis, Pyramid, centre_of_mass
 
 __all__ = ["AffineFit", "Basis", "Prior", "Pyramid", "centre_of_mass", "fit_affine", "pose"]
@@ -191,7 +191,7 @@ class _Level:
             trial = self.evaluate(there)
             if trial.cost < state.cost:
                 slope_left = (trial.gradient @ step) / (state.gradient @ step)
-                gain = min(gain / max(1 - slope_left, 0.5), 4.0)
+                gain = min(gain / max(1 - float(slope_left), 0.5), 4.0)
                 here, state = there, trial
             else:
                 gain *= 0.35
@@ -203,12 +203,12 @@ class _Level:
         rows = self.rows[: _fill_rows(self.image.data, centred, *self.samples, self.rows)]
         gram = rows.T @ rows
         matrix, weight, k = here.matrix(self.basis.centre), gram[0, 0], len(gram) - 14
-        means = gram[0, 1:] / max(weight, 1e-12)
+        means = gram[0, 1:] / (weight + 1e-12)
         scatter = gram[1:, 1:] - weight * np.outer(means, means)
         total = scatter[-1, -1]
         if len(rows) < 4 * len(gram) or total <= 1e-10 * gram[-1, -1] or not scatter[:k].any():
             return _State(AffineFit(matrix, 0, np.zeros(k + 1), 0), np.inf, means, scatter)
-        mix, left = _project(scatter, k, self.basis.non_negative)
+        mix, left = regress(scatter, k, self.basis.non_negative)
         residual = max(left[-1, -1], 1e-9 * total)
         # Normalising the image takes from each derivative the part that only rescales it.
         normalise = np.vstack([np.eye(12), -scatter[k:-1, -1] / total])
@@ -224,28 +224,6 @@ class _Level:
         mix = np.append(mix, means[-1] - means[:k] @ mix)
         fit = AffineFit(matrix, score, mix, float(weight / self.total))
         return _State(fit, cost / 2, gradient, hessian)
-
-
-def solve_mix(gram: Array, moments: Array, non_negative: bool) -> Array:
-    """argmin_c |f - B c|^2 from B'B and B'f. Channels that are empty or alike do no harm."""
-    gram = _ridged(gram)
-    if not non_negative:
-        return np.linalg.solve(gram, moments)
-    lower = np.linalg.cholesky(gram)
-    return np.asarray(nnls(lower.T, np.linalg.solve(lower, moments), maxiter=50 * len(gram))[0])
-
-
-def _ridged(gram: Array) -> Array:
-    return gram + np.diag(1e-9 * np.abs(gram.diagonal()) + 1e-11 * abs(gram.trace()) + 1e-30)
-
-
-def _project(scatter: Array, k: int, non_negative: bool) -> tuple[Array, Array]:
-    """The mix, and the (13, 13) scatter that is left once the channels in use are removed."""
-    mix = solve_mix(scatter[:k, :k], scatter[:k, -1], non_negative)
-    used = np.flatnonzero(mix)
-    cross = scatter[used, k:]
-    explained = cross.T @ np.linalg.solve(_ridged(scatter[used][:, used]), cross)
-    return mix, scatter[k:, k:] - explained
 
 
 @jit(fastmath=True)

@@ -44,6 +44,21 @@ def smooth(image: Image, fwhm: float) -> Image:
     return Image(np.where(np.isnan(image.data), np.float32(np.nan), smoothed.data), image.affine)
 
 
+def sharpen(image: Image) -> Image:
+    """Cancel in advance the blur that trilinear resampling adds to a 3D image.
+
+    That blur has a variance of a sixth of a voxel squared, so without this a small bright
+    region's mean would depend on the voxel size.
+    """
+    data = np.array(image.data, dtype=np.float32)
+    for axis in range(3):
+        view = np.moveaxis(data, axis, 0)
+        curvature = np.diff(view, 2, axis=0)
+        curvature[np.isnan(curvature)] = 0
+        view[1:-1] -= curvature / 12
+    return Image(data, image.affine)
+
+
 def coarsen(image: Image, fwhm: float, spacing: float) -> tuple[Image, Array]:
     """Smooth and subsample in one pass, to a grid with the same centre and no finer voxels.
 

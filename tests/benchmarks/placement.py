@@ -1,0 +1,142 @@
+"""Placing PET and SPECT scans: speed and repeatability, beside ANTsPy's affine registration.
+
+The scans are real group means, given a pose, a grid, noise, a cut field of view and a lesion.
+"""
+
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from nibabel.affines import apply_affine
+
+from bids_app import reference
+from bids_app.core.images import Image
+from bids_app.features.binding import Regions, binding_rows
+from bids_app.features.tracers import identify
+from bids_app.features.uptake_anatomy import align
+from bids_app.features.uptake_placement import place
+from bids_app.imaging.affine import centre_of_mass
+from bids_app.imaging.field_of_view import find_head
+from bids_app.imaging.resampling import resample, sharpen
+from tests import tracer_scans as scans
+from tests.benchmarks.timing import Row, cpu_seconds, main
+
+LESIONS = (None, ("L", 0.9), None, ("R", 0.6))
+CUTS = ((0, 0), (0, 0), (25, 0), (15, 10), (0, 15))
+SEEN_BY_PEER = 4
+FIRST_SEED = 100
+LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+
+def run(scale=1):
+    os.environ["ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"] = "1"
+    data = Path(os.environ["PARKDX_TEST_DATA"])
+    scans.measure_scan(scans.make_scan(data, "dmfp").image)  # compile, and load the reference
+    rows = [row for name in scans.TRACERS for row in tracer_rows(data, name, 12 * scale)]
+    return rows + list(real_head_rows(data, min(5 * scale, 30)))
+
+
+def tracer_rows(data, name, count):
+    made = [
+        scans.make_scan(data, name, seed=FIRST_SEED + n, lesion=LESIONS[n % 4], cut=CUTS[n % 5])
+        for n in range(count)
+    ]
+    fits, seconds = cpu_seconds(lambda: [place(find_head(s.image)).fit.matrix for s in made])
+    sample = made[:SEEN_BY_PEER]
+    peers, peer_seconds = cpu_seconds(lambda: [ants_affine(s.image) for s in sample])
+    ours, theirs = (
+        np.array([scans.striatal_positions(m, s) for m, s in zip(found, made, strict=False)])
+        for found in (fits, peers)
+    )
+    given = np.linalg.norm(ours - scans.STRIATUM, axis=2)
+    note = (
+        f"striatum repeats within {spread(ours)} mm (mean/worst), {given.mean():.1f} mm from the "
+        f"given position; on the peer's {len(sample)} scans {spread(ours[: len(sample)])} against "
+        f"{spread(theirs)}"
+    )
+    peer = "ANTsPy Affine", peer_seconds / len(sample)
+    yield Row(f"place {name}", f"each of {count}", seconds / count, *peer, note)
+
+    tracer = scans.TRACERS[name]
+    found, seconds = cpu_seconds(lambda: [scans.measure_scan(s.image, tracer)[0] for s in made])
+    note = f"{sum(bool(result.failure) for result in found)} refused"
+    if identify(tracer).reference:
+        note += "; " + binding_note(made[::2], found[::2], fits[::2], identify(tracer).reference)
+    yield Row(f"measure {name}", f"each of {count}", seconds / count, note=note)
+
+
+def binding_note(made, found, fits, region):
+    """Ratios of the scans with no lesion, and the same with every scan in one known position."""
+    grid = reference.grid(2.0)
+    regions = Regions.of(reference.regions(), grid)
+    usual = np.mean([np.linalg.inv(s.matrix) @ m for s, m in zip(made, fits, strict=True)], axis=0)
+    keys = [(r, s) for r in ("caudate", "anterior_putamen", "posterior_putamen") for s in "LR"]
+    fitted, known = [], []
+    for scan, result in zip(made, found, strict=True):
+        image = resample(sharpen(find_head(scan.image).image), grid, scan.matrix @ usual)
+        rows = binding_rows(regions.measure(image)[0], region)
+        ratios = {row[:2]: row.value for row in rows if row.measure == "sbr"}
+        known.append([ratios[key] for key in keys])
+        fitted.append([scans.values_of(result, "sbr")[key] for key in keys])
+
+    def change(values):
+        off = np.abs(values / np.mean(values, axis=0) - 1)
+        return f"caudate {off[:, :2].mean():.1%}/{off[:, :2].max():.1%}, putamen {off[:, 2:].mean():.1%}/{off[:, 2:].max():.1%}"
+
+    return f"ratios repeat within {change(fitted)} (position known: {change(known)})"
+
+
+def real_head_rows(data, count):
+    """Simulated uptake on real heads, where the putamen's true position is known."""
+    heads = [scans.real_anatomy(data, number) for number in range(29, 29 - count, -1)]
+    template = putamen_centres(reference.regions())
+    for pattern in scans.PATTERNS:
+        errors, refused, seconds = [], 0, 0.0
+        for seed, (t1w, anatomy) in enumerate(heads):
+            centre = centre_of_mass(Image(anatomy.tissues.data.sum(axis=3), t1w.affine))
+            pose = scans.random_pose(np.random.default_rng(seed), pitch=12)
+            uptake = scans.simulate_uptake(t1w, anatomy, pattern)
+            scan = scans.acquire(uptake, seed=seed, matrix=pose, noise=0.2, centre=centre)
+            head, own = find_head(scan.image), putamen_centres(anatomy.atlas)
+            placement = place(head)
+            (fit, failure), spent = cpu_seconds(align, head, placement.fit.matrix, anatomy)
+            found = [apply_affine(placement.fit.matrix, template), apply_affine(fit.matrix, own)]
+            errors.append(np.linalg.norm(found - apply_affine(pose, own), axis=2))
+            refused, seconds = refused + bool(placement.failure or failure), seconds + spent
+        by_template, by_own = (f"{e.mean():.1f}/{e.max():.1f}" for e in np.swapaxes(errors, 0, 1))
+        note = f"simulated: putamen off by {by_template} mm (template), {by_own} mm (own); {refused} refused"
+        yield Row(f"align to T1w, {pattern}", f"each of {count}", seconds / count, note=note)
+
+
+def putamen_centres(atlas):
+    masks = (atlas.mask("putamen", *reference.parts("putamen"), hemisphere=side) for side in "LR")
+    return np.array([apply_affine(atlas.labels.affine, np.argwhere(m).mean(axis=0)) for m in masks])
+
+
+def spread(positions):
+    distances = np.linalg.norm(positions - positions.mean(axis=0), axis=2)
+    return f"{distances.mean():.2f}/{distances.max():.2f}"
+
+
+def ants_affine(image):
+    """The default affine registration to the same template, as a template-to-scan matrix."""
+    import ants
+
+    def convert(image):
+        affine, spacing = LPS @ image.affine, image.grid.spacing
+        data = np.nan_to_num(image.data).astype(np.float32)
+        return ants.from_numpy(data, tuple(affine[:3, 3]), tuple(spacing), affine[:3, :3] / spacing)
+
+    fixed = convert(resample(reference.head(), reference.head_grid(2.0)))
+    with tempfile.TemporaryDirectory() as folder:
+        found = ants.registration(fixed, convert(image), "Affine", outprefix=f"{folder}/")
+        transform = ants.read_transform(found["fwdtransforms"][0])
+    matrix, centre = np.eye(4), transform.fixed_parameters
+    matrix[:3, :3] = transform.parameters[:9].reshape(3, 3)
+    matrix[:3, 3] = transform.parameters[9:] + centre - matrix[:3, :3] @ centre
+    return LPS @ matrix @ LPS
+
+
+if __name__ == "__main__":
+    main(run)
