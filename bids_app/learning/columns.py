@@ -60,6 +60,9 @@ class Layout:
         own = np.flatnonzero((self.modality[self.block] == modality) & usable)
         return own[np.argsort(self.block[own], kind="stable")]
 
+    def has_voxels(self, columns: np.ndarray) -> bool:
+        return bool(self.rotated[self.block[columns]].any())
+
     def empty_cells(self, X: np.ndarray) -> np.ndarray:
         """Where X has gaps. Part of a rotated block means nothing, so it goes as a whole."""
         empty = np.isnan(X)

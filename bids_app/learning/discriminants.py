@@ -12,6 +12,9 @@ from bids_app.learning.gaps import expected_cells, shrunk_correlation, without_c
 from bids_app.learning.relevance import relevance_regression
 
 TINY = 1e-9
+MOST_RELATED = 512  # a wider modality's empty cells take the mean
+START = 0.5  # the first guess at signal variance over noise variance
+VOXEL_START = 120  # over n: among few people, voxel noise is a ridge already, so guess higher
 
 
 @dataclass(frozen=True)
@@ -82,16 +85,18 @@ def train_discriminant(
     n_classes: int,
     edges: np.ndarray,
     trained: np.ndarray,
-    model_gaps: bool,
+    voxels: bool,
 ) -> Trained:
     """Fit on standardised `Z` (0 in gaps), which is overwritten. `trained` is (folds, n)."""
+    model_gaps = models_gaps(Z.shape[1], voxels)
     correlation = shrunk_correlation(Z) if model_gaps else np.empty((0, 0))
     if model_gaps and empty.any():
         Z = expected_cells(Z, empty, np.linalg.inv(correlation))
     shift = Z.mean(axis=0)
     Z -= shift
     codes = class_codes(np.bincount(y, minlength=n_classes))
-    fit = relevance_regression(Z, codes[y], edges, trained)
+    start = np.clip(VOXEL_START / len(Z), START, 4) if voxels else START
+    fit = relevance_regression(Z, codes[y], edges, trained, start)
     moments = Z.T @ codes[y]
     axes = np.linalg.eigh(moments.T @ fit.coef)[1][:, ::-1]  # uncorrelated, the strongest first
     coef, scores = fit.coef @ axes, fit.held_out @ axes
@@ -101,6 +106,11 @@ def train_discriminant(
     spread = np.sqrt((scores**2).sum(axis=0) / retained.sum(axis=0)) + TINY
     discriminant = Discriminant(coef / spread, edges, shares, correlation)
     return Trained(discriminant, codes @ axes, scores / spread, retained, spread, shift)
+
+
+def models_gaps(n_columns: int, voxels: bool) -> bool:
+    """Whether the columns' correlations are kept, to stand in for empty cells."""
+    return n_columns <= MOST_RELATED and not voxels
 
 
 def class_codes(counts: np.ndarray) -> np.ndarray:

@@ -68,27 +68,40 @@ class Fusion:
 
 def fit_fusion(
     scores: np.ndarray, retained: np.ndarray, y: np.ndarray, codes: np.ndarray, claimed: np.ndarray
-) -> Fusion:
-    """Learn from held-out scores. `claimed` (modalities, q) is 0 where there is no score."""
-    people = np.maximum(retained.sum(axis=0), 1)
-    observed = (scores * np.moveaxis(codes, 2, 0)[y]).sum(axis=0) / people
-    strength = _believed(observed, np.minimum(claimed, HIGHEST), people)
-    strength /= np.sqrt(1 + (codes.shape[2] + 1) / people)  # the means and spread are estimates
-    gain, means = _unit_noise(strength, codes, retained)
+) -> tuple[Fusion, np.ndarray]:
+    """Learn from held-out scores. `claimed` (modalities, q) is 0 where there is no score.
+
+    Also returns the rows' (n, k) class scores, each under strengths learned from the other rows.
+    """
+    agreement = scores * np.moveaxis(codes, 2, 0)[y]
+    people = np.maximum(_without_each(retained), 1)
+    strengths = _believed(_without_each(agreement) / people, np.minimum(claimed, HIGHEST), people)
+    strengths /= np.sqrt(1 + (codes.shape[2] + 1) / people)  # the means and spread are estimates
+    gain, means = _unit_noise(strengths[0], codes, retained)
     residuals = gain * scores - means[np.arange(len(y)), :, :, y]
-    return Fusion(strength, codes, shrunk_correlation(residuals.reshape(len(y), -1)))
+    dependence = shrunk_correlation(residuals.reshape(len(y), -1))
+    held_out = Fusion(strengths[1:], codes, dependence).class_scores(scores, retained)
+    return Fusion(strengths[0].copy(), codes, dependence), held_out
+
+
+def _without_each(values: np.ndarray) -> np.ndarray:
+    """The sum of all rows, and then the sum without each row in turn."""
+    total = values.sum(axis=0, keepdims=True)
+    return np.concatenate([total, total - values])
 
 
 def _believed(observed: np.ndarray, claimed: np.ndarray, people: np.ndarray) -> np.ndarray:
-    """The posterior mean of each correlation. In a small cohort the observed one is noisy."""
+    """The posterior means of (sets, modalities, q) correlations, noisy in a small cohort."""
     n_modalities, q = claimed.shape
     modality = np.repeat(np.arange(n_modalities), q)
     common, shared, own = np.square(SLOPE_SD)
-    slopes = common + shared * (modality[:, None] == modality) + own * np.eye(len(modality))
+    slopes = common + shared * (modality[:, None] == modality) + own * np.eye(claimed.size)
     prior = slopes * np.outer(claimed, claimed)
     noise = 2 * (1 - np.clip(observed, 0, HIGHEST) ** 2) ** 2 / people
-    surprise = np.linalg.solve(prior + np.diag(noise.ravel()), (observed - SLOPE * claimed).ravel())
-    mean = SLOPE * claimed + (prior @ surprise).reshape(claimed.shape)
+    column = (len(observed), -1, 1)
+    total = prior + noise.reshape(column) * np.eye(claimed.size)
+    surprise = np.linalg.solve(total, (observed - SLOPE * claimed).reshape(column))
+    mean = SLOPE * claimed + (prior @ surprise).reshape(observed.shape)
     return np.clip(mean, LEAST_SLOPE * claimed, HIGHEST)
 
 

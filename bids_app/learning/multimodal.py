@@ -23,12 +23,11 @@ from bids_app.learning.columns import (
     checked,
     fences,
 )
-from bids_app.learning.discriminants import Discriminant, Trained, train_discriminant
+from bids_app.learning.discriminants import Discriminant, Trained, models_gaps, train_discriminant
 from bids_app.learning.fusion import Fusion, fit_fusion
 from bids_app.learning.search import Folds, inner_splits
 
 FEWEST_MEMBERS = 3  # a modality speaks about a class once this many of its members have it
-MOST_RELATED = 512  # a wider modality's empty cells take the mean
 CHUNK = 256  # rows predicted at a time
 
 
@@ -83,11 +82,11 @@ class MultimodalClassifier(AllowsGaps, ScoringLearner):
         layout = self._layout()
         empty = self._fit_scaling(table, layout)
         scores, retained, codes, claimed = self._fit_modalities(table, empty, labels, layout)
-        fusion = fit_fusion(scores, retained, labels, codes, claimed)
+        fusion, held_out = fit_fusion(scores, retained, labels, codes, claimed)
         self.strength_, self.codes_, self.dependence_ = fusion.strength, codes, fusion.dependence
         self.classes_seen_ = np.abs(codes).sum(axis=1) > 0
         self.block_weights_ = self._block_weights(layout)
-        self._calibrate(fusion.class_scores(scores, retained), fusion.information(retained), labels)
+        self._calibrate(held_out, fusion.information(retained), labels)
         self.best_params_: dict[str, Any] = {}
         return self
 
@@ -182,8 +181,8 @@ class MultimodalClassifier(AllowsGaps, ScoringLearner):
             if len(rows) < len(y):
                 Z, gaps = Z[rows], gaps[rows]
             if seen.sum() > 1 and (Z[0] != Z).any():
-                edges, related = _blocks_of(layout, columns)[1], _are_related(layout, columns)
-                fit = train_discriminant(Z, gaps, y[rows], k, edges, trained[:, rows], related)
+                edges, voxels = _blocks_of(layout, columns)[1], layout.has_voxels(columns)
+                fit = train_discriminant(Z, gaps, y[rows], k, edges, trained[:, rows], voxels)
                 yield m, columns, rows, fit
 
     def _block_weights(self, layout: Layout) -> np.ndarray:
@@ -215,7 +214,7 @@ class MultimodalClassifier(AllowsGaps, ScoringLearner):
         for m in np.flatnonzero(self.classes_seen_.any(axis=1)):
             columns, q = layout.columns(m, self.scale_ > 0), self.classes_seen_[m].sum() - 1
             blocks, edges = _blocks_of(layout, columns)
-            side = len(columns) * _are_related(layout, columns)
+            side = len(columns) * models_gaps(len(columns), layout.has_voxels(columns))
             correlation = self.correlations_[start : start + side**2].reshape(side, side)
             start += side**2
             own = Discriminant(
@@ -262,11 +261,6 @@ def _blocks_of(layout: Layout, columns: np.ndarray) -> tuple[np.ndarray, np.ndar
     sizes = np.bincount(layout.block[columns])
     blocks = np.flatnonzero(sizes)
     return blocks, np.concatenate([[0], sizes[blocks].cumsum()])
-
-
-def _are_related(layout: Layout, columns: np.ndarray) -> bool:
-    """Whether the columns' correlations are kept, to stand in for empty cells."""
-    return len(columns) <= MOST_RELATED and not layout.rotated[layout.block[columns]].any()
 
 
 def _in_chunks(function: Callable[[np.ndarray], np.ndarray], X: np.ndarray) -> np.ndarray:

@@ -11,7 +11,6 @@ from itertools import pairwise
 import numpy as np
 from scipy.linalg import lapack
 
-START = 0.5  # the first guess at signal variance over noise variance
 STEPS = 3  # stopping early is a further pull towards the first guess
 POOLING = 0.5  # the prior's weight, in well-determined coefficients for each block
 KERNEL_COST = 20  # keeping a block's kernel costs about as much as this many more rows
@@ -27,13 +26,14 @@ class Regression:
 
 
 def relevance_regression(
-    Z: np.ndarray, targets: np.ndarray, edges: np.ndarray, trained: np.ndarray
+    Z: np.ndarray, targets: np.ndarray, edges: np.ndarray, trained: np.ndarray, start: float = 0.5
 ) -> Regression:
     """Regress centred `targets` (n, q) on centred `Z` (n, p), whose blocks start at `edges`.
 
     Variances are learned in each training set of `trained` (folds, n), and the fit takes their
     geometric mean. A held-out prediction is the exact leave-one-out one, under the variances of
     a fold that lacks that row: variances that have seen its target would flatter it.
+    `start` is the first guess at signal variance over noise variance.
     """
     n, p = Z.shape
     usable = trained.sum(axis=1) > 2
@@ -44,7 +44,7 @@ def relevance_regression(
     centred = real * (targets[rows] - (sets @ targets / sizes)[:, None])
     narrow = p**3 <= n**2 * (n + KERNEL_COST * len(edges))
     solver = (_ByColumns if narrow else _ByRows)(Z, edges, rows, real)
-    variances = np.full((len(sets), len(edges) - 1), START * n / np.vdot(Z, Z))
+    variances = np.full((len(sets), len(edges) - 1), start * n / np.vdot(Z, Z))
     for _ in range(STEPS):
         energy, determined = solver.evidence(variances, centred)
         variances = _next_variances(energy * (sizes - 1), determined, variances)
