@@ -1,26 +1,23 @@
 """Find a person's diffusion series, raw or from QSIPrep, and upstream maps of the tensor."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import NoReturn
 
 from bids_app.core.errors import Refusal
 from bids_app.core.extraction import Source
 from bids_app.core.settings import ParticipantOptions
+from bids_app.dataset.diffusion_images import check_maps, read_maps, read_series
+from bids_app.dataset.gradients import lacks_weighting, read_gradients
 from bids_app.dataset.layout import RAW, File, Person
 from bids_app.dataset.upstream import distinct, scan_entities
+from bids_app.features.diffusion import Diffusion
 
-if TYPE_CHECKING:
-    from bids_app.features.diffusion import Diffusion
-
-    Found = tuple[File, Source[Diffusion]]
+Found = tuple[File, Source[Diffusion]]
 
 _SUFFIXES = {"FA": "fa", "MD": "md", "ADC": "md", "AD": "ad", "RD": "rd"}
 _SUFFIXES |= {"L1": "ad", "L2": "l2", "L3": "l3"}
@@ -38,12 +35,12 @@ def find(person: Person, options: ParticipantOptions) -> list[Source[Diffusion]]
 def _series(person: Person, images: list[File]) -> Iterator[Found]:
     files = [file for file in images if file.suffix == "dwi" and _is_series(file)]
     # Reverse-encoded b = 0 volumes are often filed as a run of their own.
-    weighted = [file for file in files if not _lacks_weighting(_table(person, file, ".bval"))]
+    weighted = [file for file in files if not lacks_weighting(_table(person, file, ".bval"))]
     for file in weighted or files:
         tool = "qsiprep" if file.entities.get("desc") == "preproc" else RAW
         paths = file.path, _table(person, file, ".bval"), _table(person, file, ".bvec")
-        read = partial(_call, "read_series", *paths, tool != RAW)
-        check = partial(_call, "read_gradients", *paths)
+        read = partial(read_series, *paths, tool != RAW)
+        check = partial(read_gradients, *paths)
         entities = scan_entities(file.entities) | ({} if tool == RAW else {"desc": tool})
         yield file, Source("dwi", entities, tool, tuple(filter(None, paths)), read, check)
 
@@ -58,14 +55,6 @@ def _is_series(file: File) -> bool:
 
 def _table(person: Person, file: File, extension: str) -> Path | None:
     return next(reversed(person.inherited(file, extension)), None)
-
-
-def _lacks_weighting(bval: Path | None) -> bool:
-    """Whether fewer than six volumes are weighted. An unreadable table is left for `check`."""
-    with suppress(OSError, ValueError):
-        if bval and (words := bval.read_text()[:100_000].split()):
-            return sum(float(word) > 50 for word in words) < 6
-    return False
 
 
 def _maps(person: Person, images: list[File]) -> Iterator[Found]:
@@ -114,8 +103,8 @@ def _map_source(maps: dict[str, File]) -> Found:
     else:
         tool = "scanner" if maps.get("md", fa).suffix == "ADC" else "dtifit"
     paths = {"fa": fa.path} | {kind: file.path for kind, file in maps.items()}
-    read = partial(_call, "read_maps", paths, _is_standard(fa), method)
-    check = partial(_call, "check_maps", paths)
+    read = partial(read_maps, paths, _is_standard(fa), method)
+    check = partial(check_maps, paths)
     entities = {**scan_entities(fa.entities), "desc": tool}
     return fa, Source("dwi", entities, tool, tuple(paths.values()), read, check)
 
@@ -139,12 +128,5 @@ def _with_scanner(
         return replace(source, read=refuse, check=refuse)
 
 
-def _refuse(message: str) -> Any:
+def _refuse(message: str) -> NoReturn:
     raise Refusal(message)
-
-
-def _call(reader: str, *arguments: object) -> Any:
-    """Import the readers, and with them the scientific stack, only when a scan is opened."""
-    from bids_app.dataset import diffusion_images
-
-    return getattr(diffusion_images, reader)(*arguments)

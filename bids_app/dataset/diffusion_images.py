@@ -4,6 +4,8 @@ import math
 from pathlib import Path
 
 import numpy as np
+from nibabel.affines import from_matvec
+from scipy import ndimage
 
 from bids_app.core.errors import Refusal
 from bids_app.core.images import Array, Image
@@ -28,8 +30,20 @@ def read_series(path: Path, bval: Path | None, bvec: Path | None, aligned: bool)
         wanted = frames[(frames >= first) & (frames < first + step)] - first
         block = load_image(path, slice(first, first + int(wanted[-1]) + 1))
         data = np.moveaxis(block.data.reshape(*block.grid.shape, -1), 3, 0)
-        volumes += [Image(volume, block.affine) for volume in np.ascontiguousarray(data[wanted])]
-    return Series(str(path), volumes, bvals, directions, aligned, notes)
+        data = np.ascontiguousarray(data[wanted])
+        data[np.isnan(data)] = 0
+        volumes += [Image(volume, block.affine) for volume in data]
+    return Series(str(path), _without_padding(volumes), bvals, directions, aligned, notes)
+
+
+def _without_padding(volumes: list[Image]) -> list[Image]:
+    """Cut away empty slices round the scanned box, whose edge would not move with the head."""
+    filled = np.logical_or.reduce([volume.data != 0 for volume in volumes[:3]])
+    boxes = ndimage.find_objects(filled.astype(np.uint8))
+    if not boxes or filled[boxes[0]].mean() < 0.7:  # less is a brain mask, not padding
+        return volumes
+    affine = volumes[0].affine @ from_matvec(np.eye(3), [side.start for side in boxes[0]])
+    return [Image(np.ascontiguousarray(volume.data[boxes[0]]), affine) for volume in volumes]
 
 
 def check_maps(paths: dict[str, Path]) -> None:

@@ -1,5 +1,6 @@
 """FSL's b-values and b-vectors, as the volumes to use and their directions in world space."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,15 +55,26 @@ def read_gradients(image: Path, bval: Path | None, bvec: Path | None) -> Gradien
     return Gradients(frames, bvals[frames], directions[frames], notes)
 
 
-def _numbers(path: Path, width: int, count: int, image: Path) -> Array:
-    """(count, width), from rows or from columns. FSL's layout wins where both fit."""
+def lacks_weighting(bval: Path | None) -> bool:
+    """Whether fewer than six volumes are weighted. An unreadable table is refused later."""
+    with suppress(Refusal):
+        return bval is not None and bool((_table(bval) > B0_THRESHOLD).sum() < 6)
+    return False
+
+
+def _table(path: Path) -> Array:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is past the limit of {MAX_BYTES:,} bytes")
         lines = path.read_text("utf-8-sig").splitlines()
-        table = np.array([line.replace(",", " ").split() for line in lines if line.strip()], float)
+        return np.array([line.replace(",", " ").split() for line in lines if line.strip()], float)
     except (OSError, ValueError) as error:
         raise Refusal(f"{path}: not a table of numbers ({error}). Convert it again.") from error
+
+
+def _numbers(path: Path, width: int, count: int, image: Path) -> Array:
+    """(count, width), from rows or from columns."""
+    table = _table(path)
     if table.shape not in ((width, count), (count, width)):
         raise Refusal(
             f"{path}: expected {width} x {count} numbers for the {count} volumes of {image.name}, "

@@ -120,8 +120,11 @@ class _Subject:
             [self._brainstem_note()],
         )
 
-    def check(self) -> object:
-        return self.read() if self.stats else check_labels(self.labels)
+    def check(self) -> None:
+        if self.stats:
+            self.read()
+        elif self.labels:
+            check_labels(self.labels)
 
     def _brainstem_note(self) -> str:
         if not self.brainstem:

@@ -13,11 +13,13 @@ from scipy import linalg, ndimage
 from bids_app.core.images import Array, Image
 from bids_app.imaging.affine import Basis, Prior, fit_affine
 from bids_app.imaging.masks import density
-from bids_app.imaging.resampling import resample, smooth
+from bids_app.imaging.resampling import coarsen, resample, smooth
 
 _LIKE_WEIGHTING = (1.0, 500.0)
 _EDDY = Prior(zoom_sd=0.02, shear_sd=0.01, size_sd=0.0)
+_WORKING_MM = 3.0
 _ROUNDS = 2
+_VARIANCE_FLOOR = 0.1  # of the median
 _DEPTH_MM = 8.0
 _DETAIL_MM = 16.0
 _LEAST_DETAIL_SCORE = 0.3
@@ -31,6 +33,10 @@ def estimate_motion(
 
     The common world is that of the first volume with b = 0. `brain` is a rough mask.
     """
+    spacing = volumes[0].grid.spacing
+    if spacing.min() < 0.9 * _WORKING_MM:
+        brain = coarsen(Image(brain, volumes[0].affine), 2.0, _WORKING_MM)[0].data > 0.5
+        volumes = [coarsen(volume, 2.0, _WORKING_MM)[0] for volume in volumes]
     grid = volumes[0].grid
     weights = Image(np.clip(5 * density(brain, grid, 12.0), 0, 1), grid.affine)
     interior = ndimage.distance_transform_edt(brain, grid.spacing) > _DEPTH_MM
@@ -46,7 +52,7 @@ def estimate_motion(
         if group:
             offset = _align_unlike(means[group], means[0], weights, interior)
             # An offset within this fit's own error is more likely invented than found.
-            if displacements(offset[None], points)[0] > _UNLIKE_ERROR_VOXELS * grid.spacing.mean():
+            if displacements(offset[None], points)[0] > _UNLIKE_ERROR_VOXELS * spacing.mean():
                 matrices[members] @= offset
     return np.asarray(matrices @ np.linalg.inv(matrices[groups == 0][0]))
 
@@ -61,8 +67,8 @@ def undo_motion(volumes: Sequence[Image], matrices: Array, mask: Array) -> Array
     values = np.empty((len(volumes), len(voxels)), np.float32)
     for row, volume, matrix in zip(values, volumes, matrices, strict=True):
         points = apply_affine(np.linalg.inv(affine) @ matrix @ affine, voxels)
-        data = np.nan_to_num(volume.data)
-        row[:] = ndimage.map_coordinates(data, points.T, mode="mirror") * np.linalg.det(matrix)
+        ndimage.map_coordinates(volume.data, points.T, row, mode="mirror")
+        row *= np.linalg.det(matrix)
         row[((points < -0.5) | (points > np.array(mask.shape) - 0.5)).any(axis=1)] = np.nan
     return values.T
 
@@ -80,22 +86,44 @@ def displacements(matrices: Array, points: Array) -> Array:
 
 
 def _align_alike(scans: Sequence[Image], gradients: Array, weights: Image) -> Array:
-    """Rigid fits to the first scan, then to the mean: affine ones if there are gradients."""
+    """Fit each scan to the mean, rigidly, and then with a stretch if there are gradients.
+
+    White matter brightens and darkens with the direction, which looks like motion. So the
+    intensities are saturated, and places where the scans differ count for less.
+    """
+    matrices = np.tile(np.eye(4), (len(scans), 1, 1))
     if len(scans) == 1:
-        return np.eye(4)[None]
-    basis = Basis(scans[0], weights)
-    fits = [fit_affine(s, basis, levels=(20, 12), parameters=6, tolerance=0.01) for s in scans]
-    matrices = np.array([fit.matrix for fit in fits])
-    fwhm = max(2 * float(weights.grid.spacing.mean()), 5.0)
+        return matrices
+    level = 0.5 * np.percentile(scans[0].data[_core(weights)], 60)
+    scans = [Image(np.tanh(scan.data / max(float(level), 1e-30)), scan.affine) for scan in scans]
+    basis = Basis(_mean(np.array([scan.data for scan in scans]), weights.affine), weights)
+    for scan, matrix in zip(scans, matrices, strict=True):
+        matrix[:] = fit_affine(scan, basis, levels=(20, 12), parameters=6, tolerance=0.01).matrix
+    fwhm = max(2 * float(weights.grid.spacing.mean()), 6.0)
     count = 12 if gradients.any() else 6
     for _ in range(_ROUNDS):
-        basis = Basis(mean_aligned(scans, matrices), weights)
-        fits = [
-            fit_affine(scan, basis, starts=[start], levels=(fwhm,), parameters=count, prior=_EDDY)
-            for scan, start in zip(scans, matrices, strict=True)
-        ]
-        matrices = np.array([fit.matrix for fit in fits])
+        basis = _steady_basis(scans, matrices, weights, fwhm)
+        for scan, matrix in zip(scans, matrices, strict=True):
+            matrix[:] = fit_affine(
+                scan, basis, starts=[matrix], levels=(fwhm,), parameters=count, prior=_EDDY
+            ).matrix
     return np.asarray(matrices @ np.linalg.inv(_undistorted(matrices, gradients, basis.centre)))
+
+
+def _steady_basis(scans: Sequence[Image], matrices: Array, weights: Image, fwhm: float) -> Basis:
+    """The aligned mean, weighted by the inverse of the smoothed scans' variance about it."""
+    aligned = _aligned(scans, matrices)
+    mean = _mean(aligned, weights.affine)
+    residuals = np.where(np.isnan(aligned), np.float32(0), aligned - mean.data)
+    blurred = [coarsen(Image(each, mean.affine), fwhm, fwhm / 2)[0] for each in residuals]
+    squares = Image(np.square([each.data for each in blurred]).sum(axis=0), blurred[0].affine)
+    variance = np.nan_to_num(resample(smooth(squares, 6.0), mean.grid).data)
+    floor = _VARIANCE_FLOOR * np.median(variance[_core(weights)]) + 1e-12
+    return Basis(mean, Image(weights.data / (1 + variance / floor), mean.affine))
+
+
+def _core(weights: Image) -> Array:
+    return np.asarray(weights.data >= 0.99 * weights.data.max())
 
 
 def _undistorted(matrices: Array, gradients: Array, centre: Array) -> Array:
@@ -115,13 +143,18 @@ def _undistorted(matrices: Array, gradients: Array, centre: Array) -> Array:
 
 def mean_aligned(scans: Sequence[Image], matrices: Array) -> Image:
     """The mean in the common world, of the scans that saw each voxel."""
+    return _mean(_aligned(scans, matrices), scans[0].affine)
+
+
+def _aligned(scans: Sequence[Image], matrices: Array) -> Array:
     grid = scans[0].grid
-    total, count = np.zeros((2, *grid.shape), np.float32)
-    for scan, matrix in zip(scans, matrices, strict=True):
-        values = resample(scan, grid, matrix).data
-        total += np.nan_to_num(values)
-        count += np.isfinite(values)
-    return Image(total / np.where(count, count, np.float32(np.nan)), grid.affine)
+    return np.array([resample(s, grid, m).data for s, m in zip(scans, matrices, strict=True)])
+
+
+def _mean(stack: Array, affine: Array) -> Image:
+    seen = ~np.isnan(stack)
+    count = seen.sum(axis=0, dtype=np.float32)
+    return Image(stack.sum(axis=0, where=seen) / np.where(count, count, np.nan), affine)
 
 
 def _align_unlike(image: Image, reference: Image, weights: Image, interior: Array) -> Array:
