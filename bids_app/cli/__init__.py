@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bids_app.cli import arguments
 from bids_app.cli.parser import Parser, build_parser, whole
-from bids_app.core.caches import cache_folder
+from bids_app.core.caches import use_font_cache
 from bids_app.core.errors import Exit, Refusal
 from bids_app.core.progress import say
 from bids_app.core.settings import Run
@@ -64,7 +64,7 @@ def _prepare_process(run: Run) -> None:
     os.environ.update({f"{name}_NUM_THREADS": "1" for name in _THREAD_VARIABLES})
     if not run.dry_run:
         os.environ["PARKDX_WORK_CACHE"] = str(run.work_dir / "cache")
-    os.environ.setdefault("MPLCONFIGDIR", str(cache_folder("matplotlib")))
+    use_font_cache()
 
 
 def _exit_code(command: Callable[[Sequence[str] | None], Exit], argv: Sequence[str] | None) -> int:

@@ -44,6 +44,11 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
+def use_font_cache() -> None:
+    """Call before importing matplotlib. A user's own settings then do not change our figures."""
+    os.environ["MPLCONFIGDIR"] = str(cache_folder("matplotlib"))
+
+
 @cache
 def source_digest() -> str:
     """Changes whenever the package's code does, so that no stale result is reused."""

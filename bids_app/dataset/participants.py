@@ -137,7 +137,7 @@ def _ages(table: pd.DataFrame) -> dict[int, float]:
     def years(cell: str) -> str:
         if span := re.fullmatch(r"(\d+)\s*-\s*(\d+)", cell):
             return str((int(span[1]) + int(span[2])) // 2)
-        return re.sub(r"^>=?\s*|\s*(\+|y|yrs?|years?)$", "", cell, flags=re.IGNORECASE)
+        return re.sub(r"^>=?\s*|(?<=\d)\s*(\+|y|yrs?|years?)$", "", cell, flags=re.IGNORECASE)
 
     ages = numbers(table.assign(**{column: table[column].map(years)}), column)
     if (odd := ages.index[(ages < 0) | (ages > 120)]).size:

@@ -16,6 +16,7 @@ MAX_BYTES = 200_000_000
 MAX_COLUMNS = 20_000
 _MISSING = {"n/a", "na", "nan", "#n/a", "null", "<na>"}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_ANY_NUMBER = re.compile(r"(?!\d\d?\.\d\d?\.\d)[-+\u2212]?[\d.,'\s]*\d\.?([eE][-+]?\d+)?")
 _GROUPED = {mark: rf"[-+]?[1-9]\d{{0,2}}(?:\{mark}\d{{3}})+" for mark in ".,"}
 
 
@@ -39,7 +40,9 @@ def read_table(path: Path) -> pd.DataFrame:
     Tabs, commas or semicolons may separate cells. Blank rows, blank columns, a repeated header and
     one-cell rows above the header are dropped.
     """
-    rows = _rows(read_text(path), path)
+    text = read_text(path)
+    delimiter = _delimiter(text)
+    rows = _rows(text, delimiter, path)
     if not rows:
         raise Refusal(f"{path}: the table is empty.")
     start = next((line for line, cells in rows.items() if sum(map(bool, cells)) > 1), min(rows))
@@ -54,15 +57,19 @@ def read_table(path: Path) -> pd.DataFrame:
     table = pd.DataFrame(cells, index=list(body), columns=header, dtype=object)
     table = table.loc[:, [bool(name) or table.iloc[:, i].any() for i, name in enumerate(header)]]
     _check_names(table.columns, start, path)
-    table.attrs["path"] = path
+    table.attrs.update(path=path, delimiter=delimiter)
     return table
 
 
-def _rows(text: str, path: Path) -> dict[int, list[str]]:
-    """The rows that hold anything, split at the mark that most of the first lines share."""
+def _delimiter(text: str) -> str:
+    """The mark that most of the first lines share."""
     lines = [re.sub(r'"[^"]*"', "", line) for line in text.split("\n", 60)[:60] if line.strip()]
     shared = {mark: sum(mark in line for line in lines) for mark in "\t;,"}
-    delimiter = next(mark for mark in shared if shared[mark] >= 0.7 * max(shared.values()))
+    return next(mark for mark in shared if shared[mark] >= 0.7 * max(shared.values()))
+
+
+def _rows(text: str, delimiter: str, path: Path) -> dict[int, list[str]]:
+    """The rows that hold anything, by line number."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
     rows = {}
     try:
@@ -113,10 +120,7 @@ def find_column(table: pd.DataFrame, *names: str) -> str | None:
 def is_numeric(cells: pd.Series) -> bool:
     """Whether most of a column's values are written as numbers, in any convention."""
     filled = [cell for cell in cells if cell]
-    numeric = sum(
-        bool(re.fullmatch(r"[-+\u2212]?[\d.,'\s]*\d\.?([eE][-+]?\d+)?", c)) for c in filled
-    )
-    return numeric > len(filled) / 2
+    return sum(bool(_ANY_NUMBER.fullmatch(cell)) for cell in filled) > len(filled) / 2
 
 
 def numbers(table: pd.DataFrame, column: str) -> pd.Series:
@@ -125,7 +129,7 @@ def numbers(table: pd.DataFrame, column: str) -> pd.Series:
     where = f"{table.attrs.get('path')}, column {column!r}"
     if not all(map(_NUMBER.fullmatch, cells.values())):
         cells = _in_plain_notation(cells, where)
-    elif (line := _only_grouped(cells, ".")) and _has_decimal_commas(table):
+    elif (line := _only_grouped(cells, ".")) and _may_group_by_points(table):
         raise _ambiguous(where, line, cells[line])
     values = pd.Series({line: float(cell) for line, cell in cells.items()}, dtype=float)
     if (huge := values.index[~(values.abs() < 1e100)]).size:
@@ -139,11 +143,12 @@ def _in_plain_notation(cells: dict[int, str], where: str) -> dict[int, str]:
         line: re.sub(r"(?<=\d)[\s'](?=\d{3}(\D|$))", "", cell).replace("\u2212", "-")
         for line, cell in cells.items()
     }
-    points = any(re.fullmatch(rf"{_GROUPED[',']}\.\d+", cell) for cell in text.values())
-    if not points and (line := _only_grouped(text, ",")):
+    if any(re.search(r"\d,\d{3}[.,]\d", cell) for cell in text.values()):
+        group, decimal = ",."
+    elif line := _only_grouped(text, ","):
         raise _ambiguous(where, line, cells[line])
-    commas = not points and any("," in cell for cell in text.values())
-    group, decimal = (".", ",") if commas else (",", ".")
+    else:
+        group, decimal = ".," if any(re.search(r",|\.\d{3}\.", c) for c in text.values()) else ",."
     for line, cell in text.items():
         if re.fullmatch(rf"{_GROUPED[group]}(\{decimal}\d+)?", cell):
             cell = cell.replace(group, "")
@@ -163,8 +168,13 @@ def _only_grouped(cells: dict[int, str], mark: str) -> int | None:
     return marked[0] if doubtful else None
 
 
-def _has_decimal_commas(table: pd.DataFrame) -> bool:
-    return any(re.fullmatch(r"[-+]?[\d.]+,\d+", cell) for cell in table.to_numpy().ravel())
+def _may_group_by_points(table: pd.DataFrame) -> bool:
+    """Semicolons and decimal commas come from countries that write a thousand as 1.000."""
+    cells = "\n".join(table.to_numpy().ravel())
+    if re.search(r"^[-+]?[\d.]+,\d+$", cells, re.MULTILINE):
+        return True
+    has_points = re.search(r"^[-+]?(0\.\d+|\d+\.(\d{1,2}|\d{4,}))$", cells, re.MULTILINE)
+    return table.attrs.get("delimiter") == ";" and not has_points
 
 
 def _ambiguous(where: str, line: int, cell: str) -> Refusal:

@@ -16,7 +16,7 @@ class Normalisation(Preparer):
     """Standardise to the training people, or to the controls on each person's own scanner.
 
     Age, sex and other columns of participants.tsv do not depend on a scanner, and always take the
-    first. A block of voxels is centred likewise but scaled as a whole, to unit total variance.
+    first. A block of voxels is centred likewise but scaled as a whole, to unit mean variance.
     `pooled` gives all scanners the same spread; `fill=False` leaves gaps as they are.
     """
 
@@ -28,9 +28,8 @@ class Normalisation(Preparer):
             raise ValueError(f'"to" must be "patients" or "controls", not {self.to!r}.')
         mean, squares, count = _moments(data.X[training.rows])
         variance = squares / np.maximum(count, 1)
-        variance = np.where(
-            data.is_voxel, np.bincount(data.groups, variance)[data.groups], variance
-        )
+        by_block = np.bincount(data.groups, variance) / np.bincount(data.groups)
+        variance = np.where(data.is_voxel, by_block[data.groups], variance)
         self.mean_, self.spread_ = mean, _usable(np.sqrt(variance), mean, 1.0)
         self.scanners_: dict[str, dict[str, Array]] = {}
         self.referenced_ = np.zeros(len(mean), bool)

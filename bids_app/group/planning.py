@@ -177,6 +177,8 @@ def contrasts_for(recipe: Recipe, cohort: Cohort, asked: tuple[str, ...]) -> lis
     labels = cohort.labels[~cohort.spare & ~cohort.tested].tolist()
     known = sorted(set(labels) - {""})
     contrasts = [Contrast.parse(text, known) for text in asked or recipe.options.contrasts]
+    if not asked:
+        contrasts = [_without_absent(contrast, known) for contrast in contrasts]
     sizes = [Counter(contrast.codes(labels)) for contrast in contrasts]
     supported = any(
         min(counts[code] for code in range(len(contrast.pools))) >= MIN_CLASS
@@ -189,3 +191,16 @@ def contrasts_for(recipe: Recipe, cohort: Cohort, asked: tuple[str, ...]) -> lis
             classes.sort(key=lambda label: label != CONTROL)
             contrasts.append(Contrast(tuple((label,) for label in classes)))
     return list(dict.fromkeys(contrasts))
+
+
+def absent_labels(contrast: Contrast, labels: list[str]) -> list[str]:
+    names = [name for pool in contrast.pools for name in pool]
+    return [name for name in names if 0 not in Contrast(((name,),)).codes(labels)]
+
+
+def _without_absent(contrast: Contrast, labels: list[str]) -> Contrast:
+    """With no MSA in the cohort, "PD:MSA+PSP" is "PD:PSP": a model must not claim to know MSA."""
+    absent = absent_labels(contrast, labels)
+    return Contrast(
+        tuple(tuple(n for n in pool if n not in absent) or pool for pool in contrast.pools)
+    )

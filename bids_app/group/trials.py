@@ -13,7 +13,7 @@ from bids_app.evaluation.cohort import AGE, PARTICIPANTS
 from bids_app.evaluation.procedure import Procedure, Step
 from bids_app.evaluation.results import ContrastResult, Role, Trial
 from bids_app.evaluation.splits import Validation
-from bids_app.group.planning import Planner, Unsupported
+from bids_app.group.planning import Planner, Unsupported, absent_labels
 from bids_app.recipes.features import SEX, absent_features
 
 BASELINE = "age-and-sex"
@@ -24,6 +24,10 @@ _PLAIN = Procedure((Step("patients"),), Step("logistic"))
 def plan_contrast(planner: Planner) -> ContrastResult:
     """Raises `Unsupported` when no variant is left."""
     planner.check_classes(planner.candidates)
+    if absent := absent_labels(
+        planner.contrast, planner.cohort.labels[planner.candidates].tolist()
+    ):
+        raise Unsupported(f"nobody with features is labelled {listing(absent)}")
     result = ContrastResult(planner.contrast, [])
     recipe = planner.recipe
     for variant in recipe.variants:

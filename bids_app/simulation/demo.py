@@ -1,0 +1,50 @@
+"""`parkdx-demo`: simulate a cohort, measure it, run every recipe, and predict three new people."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from bids_app.core.errors import Exit
+from bids_app.core.files import write_text
+from bids_app.core.progress import say
+from bids_app.core.settings import (
+    CohortOptions,
+    ParticipantOptions,
+    Run,
+    Selection,
+    TrainingOptions,
+)
+from bids_app.dataset.derivative import check_folders
+from bids_app.dataset.participants import read_participants
+from bids_app.group.workflow import run_prediction, run_training
+from bids_app.participant.workflow import run_participants
+from bids_app.simulation.cohort import simulate_cohort
+
+_SHORTENED = {
+    "multimodal": 'contrasts = ["PD:MSA:PSP"]\npermutations = 19\n',
+    "segovia2017": "permutations = 19\n",
+    "chougar2020": 'contrasts = ["PD:PSP", "PD:MSA+PSP"]\npermutations = 19\n'
+    "[validation]\nrepeats = 5\n",
+    "marquand2013": 'contrasts = ["PSP:PD:MSA"]\npermutations = 19\n',
+}
+
+
+def run_demo(run: Run) -> Exit:
+    say("The demo is simulated, on coarse grids and with shortened recipes.")
+    simulate_cohort(run.bids_dir, nprocs=run.nprocs)
+    check_folders(run)
+    measured = run_participants(run, ParticipantOptions())
+    recipes = tuple(str(_recipe(run.bids_dir.parent / "recipes", name)) for name in _SHORTENED)
+    run_training(run, CohortOptions(), TrainingOptions(recipes))
+
+    people = read_participants(run.bids_dir, CohortOptions(), need_labels=True).people
+    unlabelled = Selection(tuple(name for name, person in people.items() if not person.label))
+    model = run.output_dir / "group" / "multimodal" / "PD-vs-MSA-vs-PSP" / "model"
+    predicted = run_prediction(replace(run, selection=unlabelled), CohortOptions(), model)
+    say(f"Open {run.output_dir / 'group.html'}. Its accuracies are simulated.")
+    return max(measured, predicted)
+
+
+def _recipe(folder: Path, name: str) -> Path:
+    path = folder / f"{name}.toml"
+    text = f'# {name}, shortened for the demo.\nextends = "{name}"\n{_SHORTENED[name]}'
+    return path if path.exists() and path.read_text() == text else write_text(path, text)

@@ -1,0 +1,29 @@
+"""Fill the caches of compiled code and fonts, by running every part once on a tiny cohort."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from bids_app.core.caches import use_font_cache
+from bids_app.core.files import write_text
+from bids_app.core.settings import CohortOptions, ParticipantOptions, Run, TrainingOptions
+
+_SHORT = 'contrasts = ["PD:PSP"]\npermutations = 1\nvalidation = {folds = 3, repeats = 1}\n'
+_RECIPES = ("multimodal", "segovia2017", "chougar2020", "marquand2013")
+
+
+def warm(folder: Path) -> None:
+    use_font_cache()
+    from bids_app.group.workflow import run_training
+    from bids_app.participant.workflow import run_participants
+    from bids_app.simulation.cohort import simulate_cohort
+
+    run = Run(folder / "bids", folder / "out", folder / "work")
+    simulate_cohort(run.bids_dir, sizes={"PD": 4, "PSP": 4})
+    run_participants(run, ParticipantOptions())
+    paths = [write_text(folder / f"{n}.toml", f'extends = "{n}"\n{_SHORT}') for n in _RECIPES]
+    run_training(run, CohortOptions(), TrainingOptions(tuple(map(str, paths))))
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as scratch:
+        warm(Path(scratch))

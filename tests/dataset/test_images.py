@@ -1,0 +1,64 @@
+import gzip
+
+import nibabel as nib
+import numpy as np
+import pytest
+
+from bids_app.core.errors import Refusal
+from bids_app.dataset.images import load_image
+
+DATA = np.random.default_rng(0).uniform(1, 9, (5, 6, 7)).astype(np.float32)
+AFFINE = nib.affines.from_matvec(np.diag([2.0, 3.0, 4.0]), [-4, -9, 30])
+
+
+@pytest.mark.parametrize("axes", ["RAS", "LAS", "LPI", "PSR"])
+@pytest.mark.parametrize(
+    ("name", "frames", "dtype"), [("a.nii", (), "f4"), ("a.nii.gz", (1,), "i2")]
+)
+def test_storage_does_not_matter(tmp_path, axes, name, frames, dtype):
+    turn = nib.orientations.axcodes2ornt(axes)
+    turn = nib.orientations.ornt_transform(nib.io_orientation(AFFINE), turn)
+    stored = nib.Nifti1Image(DATA.reshape(*DATA.shape, *frames), AFFINE).as_reoriented(turn)
+    stored.set_data_dtype(dtype)
+    nib.save(stored, tmp_path / name)
+    image = load_image(tmp_path / name)
+    np.testing.assert_allclose(image.data, DATA, atol=1e-3)
+    np.testing.assert_allclose(image.affine, AFFINE)
+
+
+def unoriented(path):
+    nib.save(nib.Nifti1Image(DATA, None), path)
+
+
+def mirrored(path):
+    image = nib.Nifti1Image(DATA, AFFINE)
+    image.set_qform(np.diag([-1, 1, 1, 1]) @ AFFINE, code=1, update_affine=False)
+    nib.save(image, path)
+
+
+def absurd(path):
+    header = nib.Nifti1Image(DATA, AFFINE).header
+    header.set_data_shape((30000, 30000, 30000))
+    path.write_bytes(gzip.compress(header.binaryblock + bytes(100)))
+
+
+def truncated(path):
+    path.write_bytes(gzip.compress(nib.Nifti1Image(DATA, AFFINE).to_bytes()[:-200]))
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (unoriented, "no orientation"),
+        (mirrored, "mirror images"),
+        (absurd, "past the limit"),
+        (truncated, "truncated"),
+        (lambda path: nib.save(nib.Nifti1Image(0 * DATA, AFFINE), path), "zero or missing"),
+        (lambda path: path.write_text("not an image"), "not a readable image"),
+        (lambda path: path.symlink_to("annex/absent"), "datalad get"),
+    ],
+)
+def test_unusable_images_are_refused_by_name(tmp_path, make, cause):
+    make(tmp_path / "scan.nii.gz")
+    with pytest.raises(Refusal, match=f"scan.nii.gz.*{cause}"):
+        load_image(tmp_path / "scan.nii.gz")

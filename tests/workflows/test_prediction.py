@@ -1,0 +1,242 @@
+"""`group --model`."""
+
+import json
+import random
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from bids_app.core.errors import Exit, Refusal
+from bids_app.core.files import content_digest, digest
+from bids_app.dataset.models import load_model
+from tests.studies import (
+    edit_json,
+    image_study,
+    measures,
+    parkdx,
+    people,
+    read,
+    recipe,
+    table_study,
+    write,
+)
+
+ONE = 'validation.repeats = 2\n[[variants]]\nfeatures = "volumes"\nprepare = "controls"\nlearner = "logistic"\n'
+CHANNELS = ("anat", "spect-FPCIT")
+P = ["p_PD", "p_PSP"]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """Two models, and the predictions that they made for four unlabelled people when fitted."""
+    folder = tmp_path_factory.mktemp("trained")
+    roster = people({"HC": 20, "PD": 22, "PSP": 22})
+    table = measures(roster, effect=4, site_effect=3, channels=CHANNELS)
+    roster.loc[[20, 21, 62, 63], "diagnosis"] = None
+    recipes = (
+        "--recipe",
+        recipe(folder, "multimodal", "analyses = []"),
+        recipe(folder, "chougar2020", ONE),
+    )
+    assert parkdx(*table_study(folder, roster, table), *recipes, "--contrast", "PD:PSP") == 0
+    return folder
+
+
+def model_of(trained, name="multimodal"):
+    return trained / "out/group" / name / "PD-vs-PSP/model"
+
+
+def new_people(folder, model, sizes, sites=("A",), change=None, options=()):
+    roster = people(sizes, sites, seed=5, prefix="n")
+    table = measures(roster, effect=4, site_effect=3, channels=CHANNELS, seed=5)
+    truth = roster.diagnosis.copy()
+    roster["diagnosis"] = truth.where(truth == "HC")
+    command = table_study(folder, roster, change(table) if change else table)
+    code = parkdx(*command, "--model", model, *options)
+    path = folder / "out/group/predictions.tsv"
+    return code, read(path).assign(truth=truth) if path.exists() else None
+
+
+@pytest.mark.parametrize("name", ["multimodal", "chougar2020"])
+def test_reloaded_alone_or_in_a_batch_the_numbers_are_the_same(trained, tmp_path, name):
+    command = (
+        trained / "bids",
+        tmp_path,
+        "group",
+        "--feature-table",
+        trained / "table.tsv",
+        "--model",
+        model_of(trained, name),
+    )
+    fitted = read(trained / "out/group" / name / "predictions.tsv").query("split == 'new'")
+    assert parkdx(*command) == 0
+    batch = read(tmp_path / "group/predictions.tsv").set_index("participant_id")
+    assert list(batch.columns) == list(fitted.columns[1:])
+    np.testing.assert_array_equal(batch.loc[fitted.participant_id, P], fitted[P])
+    is_marked = batch.notes.fillna("").str.contains("trained on")
+    assert set(batch.index[~is_marked]) == set(fitted.participant_id)
+    assert parkdx(*command, "--participant-label", "p0062") == 0
+    np.testing.assert_array_equal(
+        read(tmp_path / "group/predictions.tsv")[P], batch.loc[["sub-p0062"], P]
+    )
+
+
+@pytest.mark.parametrize("name", ["multimodal", "chougar2020"])
+def test_a_new_scanner_needs_its_controls(trained, tmp_path, capsys, name):
+    model = model_of(trained, name)
+    code, rows = new_people(tmp_path / "a", model, {"HC": 4, "PD": 3}, ["Skyra"])
+    assert (code, rows) == (Exit.BAD_DATA, None)
+    assert 'scanner "Skyra"' in capsys.readouterr().err
+    sizes = {"HC": 12, "PD": 10, "PSP": 10}
+    code, rows = new_people(tmp_path / "b", model, sizes, ["Skyra"])
+    assert code == 0
+    assert rows.p_PD[:12].isna().all()
+    assert (rows.predicted == rows.truth)[12:].mean() >= 0.85
+    _, alone = new_people(
+        tmp_path / "c", model, sizes, ["Skyra"], options=("--participant-label", "n0020")
+    )
+    np.testing.assert_array_equal(alone[P], rows.loc[[20], P])
+
+
+def test_another_disease_or_a_failed_segmentation_gets_no_label(trained, tmp_path):
+    def spoil(table):
+        table.loc[0, "anat_thalamus_both_volume"] /= 3
+        return table
+
+    code, rows = new_people(tmp_path, model_of(trained), {"PD": 2, "MSA-C": 1}, change=spoil)
+    assert code == 0
+    assert rows.predicted.fillna("none").tolist() == ["none", "PD", "none"]
+    assert rows["set"][0] == "PD or PSP" and "thalamus volume" in rows["flags"][0]
+    assert rows[P].notna().all(axis=None)
+    page = next((tmp_path / "out/group/predictions").glob("*/sub-n0000.html")).read_text()
+    assert "No label is given" in page and "Most likely" not in page
+
+
+def test_one_modality_is_enough_but_another_tracer_is_flagged(trained, tmp_path):
+    def mri(table):
+        return table.loc[:, ~table.columns.str.startswith("spect")]
+
+    def other(table):
+        return table.rename(columns=lambda name: name.replace("FPCIT", "IBZM"))
+
+    _, rows = new_people(tmp_path / "a", model_of(trained), {"PSP": 1}, change=mri)
+    assert (rows.predicted[0], rows.notes[0]) == ("PSP", "predicted without spect-FPCIT")
+    _, rows = new_people(tmp_path / "b", model_of(trained), {"PSP": 1}, change=other)
+    assert pd.isna(rows.predicted[0]) and "spect-IBZM" in rows["flags"][0]
+
+
+def test_missing_features_never_give_a_confident_answer(trained, tmp_path):
+    model = model_of(trained, "chougar2020")
+    _, rows = new_people(tmp_path / "a", model, {"PSP": 1}, change=lambda t: t.iloc[:, :6])
+    assert pd.isna(rows.predicted[0]) and "features are missing" in rows["flags"][0]
+    code, rows = new_people(tmp_path / "b", model, {"PSP": 1}, change=lambda t: t.iloc[:, [0, -1]])
+    assert (code, rows) == (Exit.BAD_DATA, None)
+
+
+def test_a_second_model_keeps_the_first_ones_predictions(trained, tmp_path):
+    for name in ("multimodal", "chougar2020"):
+        new_people(tmp_path, model_of(trained, name), {"PD": 2})
+    kept = [
+        read(path).variant[0]
+        for path in sorted(tmp_path.glob("out/group/predictions/*/predictions.tsv"))
+    ]
+    assert kept == ["volumes_controls_logistic", "multimodal"]
+
+
+def test_a_model_holds_no_id_and_no_pickle(trained):
+    folder = model_of(trained)
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "arrays.npz",
+        "model.json",
+        "model_card.html",
+    ]
+    assert all(b"p00" not in path.read_bytes() for path in folder.glob("model*"))
+    with np.load(folder / "arrays.npz", allow_pickle=False) as arrays:
+        assert {array.dtype.kind for array in arrays.values()} <= set("fiub")
+
+
+def test_a_small_class_is_always_in_the_set_and_the_page_says_why(tmp_path):
+    command = table_study(tmp_path, people({"PD": 20, "PSP": 5}, ["A"]), effect=5)
+    assert parkdx(*command, "--recipe", recipe(tmp_path, "multimodal", "analyses = []")) == 0
+    assert parkdx(*command, "--model", tmp_path / "out/group/multimodal/PD-vs-PSP") == 0
+    assert read(tmp_path / "out/group/predictions.tsv")["set"].str.contains("PSP").all()
+    page = next(tmp_path.glob("out/group/predictions/*/sub-p0003.html")).read_text()
+    assert "too few training cases to be ruled out (9 are needed): PSP (5)" in page
+
+
+def test_images_measured_otherwise_are_refused_one_by_one(tmp_path):
+    roster = people({"PD": 5, "PSP": 5}, ["A"])
+    command = image_study(tmp_path, roster, ["imax"], {"PSP": ("aal_putamen",)}, 3.0)
+    only = recipe(
+        tmp_path,
+        "segovia2017",
+        'analyses = []\n[[variants]]\nfeatures = "pet-striatum"\nlearner = "svm"',
+    )
+    assert parkdx(*command, "--recipe", only, "--contrast", "PD:PSP") == 0
+    changes = {"p0000": {"window": [10, 40]}, "p0001": {"tracer": "FDG"}}
+    for label, change in changes.items():
+        path = tmp_path / f"out/sub-{label}/log/sub-{label}_pet.json"
+        edit_json(path, lambda record, change=change: record["results"][0]["method"].update(change))
+    write(roster[["participant_id", "site"]], tmp_path / "bids/participants.tsv")
+    assert (
+        parkdx(*command, "--model", tmp_path / "out/group/segovia2017/PD-vs-PSP/model")
+        == Exit.BAD_DATA
+    )
+    rows = read(tmp_path / "out/group/predictions.tsv")
+    assert "minutes 10 to 40" in rows["flags"][0] and "pet-FDG" in rows["flags"][1]
+    assert rows.p_PD[:2].isna().all()
+    assert ((rows.p_PSP > 0.5) == (roster.diagnosis == "PSP"))[2:].all()
+
+
+def test_damaged_bytes_are_always_refused(trained, tmp_path):
+    rng = random.Random(0)
+    for name in ("model.json", "arrays.npz") * 15:
+        copy = shutil.copytree(model_of(trained), tmp_path / "model", dirs_exist_ok=True)
+        content = bytearray((copy / name).read_bytes())
+        place = rng.choice([i for i in range(200, len(content)) if chr(content[i]).isalpha()])
+        content[place : rng.choice([place + 1, None])] = b"7"
+        (copy / name).write_bytes(content)
+        with pytest.raises(Refusal, match="model"):
+            load_model(copy)
+
+
+def reseal(folder, change):
+    """Edit a model and mend its checksum, as only someone who meant to could."""
+
+    def edit(content):
+        change(content["model"])
+        content["checksum"] = digest(content["model"], content_digest(folder / "arrays.npz"))
+
+    edit_json(folder / "model.json", edit)
+
+
+def test_a_model_file_cannot_name_code_or_hold_objects(trained, tmp_path):
+    copy = shutil.copytree(model_of(trained), tmp_path / "model")
+    np.savez(copy / "arrays.npz", np.array([{}], object))
+    reseal(copy, lambda tree: None)
+    with pytest.raises(Refusal, match="Object arrays"):
+        load_model(copy)
+    shutil.copytree(model_of(trained), copy, dirs_exist_ok=True)
+    reseal(copy, lambda tree: tree.update({"@class": "builtins:print"}))
+    with pytest.raises(Refusal, match="damaged"):
+        load_model(copy)
+
+
+def test_any_resealed_edit_gives_a_result_or_a_refusal(trained, tmp_path):
+    rng, codes = random.Random(0), set()
+
+    def mutate(tree):
+        while True:
+            key = rng.choice(list(tree) if isinstance(tree, dict) else range(len(tree)))
+            if not (tree[key] and isinstance(tree[key], dict | list)) or rng.random() < 0.1:
+                tree[key] = rng.choice([None, "x", -1, 3, [], {}, json.loads("1e308")])
+                return
+            tree = tree[key]
+
+    for _ in range(60):
+        copy = shutil.copytree(model_of(trained), tmp_path / "model", dirs_exist_ok=True)
+        reseal(copy, lambda tree: mutate(tree["given"]))
+        codes.add(new_people(tmp_path, copy, {"PD": 1})[0])
+    assert codes == {Exit.OK, Exit.BAD_DATA}
