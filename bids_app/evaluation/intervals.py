@@ -51,6 +51,16 @@ def average(value: float, parts: list[Estimate], correlation: float = 0.0) -> Es
     return _around(value, value - below, value + above)
 
 
+def mean_proportion(value: float, parts: list[Estimate], sizes: Array) -> Estimate:
+    """As `average`, which near 0 and 1 is too short, or as one proportion where that is wider."""
+    if np.isnan(value):
+        return UNDEFINED
+    _, lows, highs = zip(
+        average(value, parts), proportion(value, len(sizes) ** 2 / np.sum(1 / sizes)), strict=True
+    )
+    return value, min(lows), max(highs)
+
+
 def mean_loss(value: float, losses: Array, n: float, mistake: float, most: float) -> Estimate:
     """A gamma interval for the mean of skewed losses, one a person, between 0 and `most`.
 

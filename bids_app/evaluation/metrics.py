@@ -128,9 +128,12 @@ def _rates(
         ("overall_predictive_value", "predictive_value", predicted),
     ):
         names = [f"{kind}_{name}" for name in classes]
-        for name, n in zip(names, np.bincount(codes, worth, len(classes)), strict=True):
+        sizes = np.bincount(codes, worth, len(classes))
+        for name, n in zip(names, sizes, strict=True):
             rates[name] = intervals.proportion(values[name], n)
-        rates[overall] = intervals.average(values[overall], [rates[name] for name in names])
+        rates[overall] = intervals.mean_proportion(
+            values[overall], [rates[n] for n in names], sizes
+        )
     if len(classes) == 2:
         rates["specificity"], rates["sensitivity"] = (rates[f"sensitivity_{c}"] for c in classes)
     return {name: rates[name] for name in values}
