@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 from bids_app import reference
 from bids_app.core.images import Array, Grid, Image
 from bids_app.imaging.resampling import sample
-from bids_app.simulation.maps import paint_regions, paint_tissues, read_at
+from bids_app.simulation.maps import by_region, paint_regions, paint_tissues, read_at
 from bids_app.simulation.people import Person
 
 _HEAD_CENTRE = np.array([0.0, -17.0, 14.0])
@@ -74,13 +74,15 @@ def _random_shape(random: np.random.Generator) -> Image:
 
 
 def _atrophy(volume_factors: Array) -> Image:
-    """The inverse flow of the curl-free velocity whose divergence is the log volume factor.
+    """The inverse flow of the curl-free velocity whose divergence is each region's growth.
 
-    The fluid nearby takes up what the brain loses, so the skull stays where it is.
+    The fluid round the brain takes up what the brain loses, so the skull stays where it is.
     """
     on = reference.grid(_ATROPHY_SPACING)
     fluid, fluid_nearby = _fluid()
-    growth = paint_regions(np.log(volume_factors), on)
+    # Shrinking tissue stays inside its source, so its loss compounds. Growing tissue leaves it.
+    rates = np.where(volume_factors < 1, np.log(volume_factors), volume_factors - 1)
+    growth = paint_regions(rates, on)
     growth -= fluid * _nearby(growth / fluid_nearby)
     waves, squared = _waves()
     potential = _forward(growth) / np.maximum(squared, np.float32(1e-9))
@@ -94,7 +96,9 @@ def _atrophy(volume_factors: Array) -> Image:
 
 @cache
 def _fluid() -> tuple[Array, Array]:
-    fluid = paint_tissues({"csf": 1}, reference.grid(_ATROPHY_SPACING))
+    """The fluid outside every region, ventricles included, and its density nearby."""
+    on = reference.grid(_ATROPHY_SPACING)
+    fluid = paint_tissues({"csf": 1}, on) * (1 - paint_regions(by_region({}, otherwise=1), on))
     return fluid, np.maximum(_nearby(fluid), np.float32(0.05))
 
 

@@ -78,4 +78,4 @@ def _near_peduncle() -> Array:
     length = np.linalg.norm(end - start)
     along = sum(o * d for o, d in zip(offsets, (end - start) / length, strict=True))
     across_squared = sum(o**2 for o in offsets) - along**2
-    return (along >= 0) & (along <= length) & (across_squared <= PEDUNCLE_RADIUS**2)
+    return np.asarray((along >= 0) & (along <= length) & (across_squared <= PEDUNCLE_RADIUS**2))

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 import numpy as np
-from dipy.align import VerbosityLevels
 from dipy.align.imwarp import SymmetricDiffeomorphicRegistration
 from dipy.align.metrics import CCMetric
 from scipy import ndimage
@@ -20,7 +19,7 @@ def fit(template: Array, moving: Array, spacing: float, iterations: list[int]) -
     fixed, other = (average_onto(Image(data, GRID.affine), on) for data in (template, moving))
     metric = CCMetric(3, sigma_diff=4 / spacing, radius=3)
     syn = SymmetricDiffeomorphicRegistration(metric, level_iters=iterations, inv_iter=5)
-    syn.verbosity = VerbosityLevels.NONE
+    syn.verbosity = 0
     mapping = syn.optimize(fixed, other, static_grid2world=on.affine, moving_grid2world=on.affine)
     return Image(np.asarray(mapping.get_forward_field()), on.affine)
 

@@ -71,6 +71,8 @@ def refined(structures: Array, t1: Array, grey: Array, white: Array) -> Array:
     for name in ("cerebellar_white_matter", "thalamus"):  # they enclose unlike tissue
         number = NAMES.index(name)
         structures[ndimage.binary_fill_holes(structures == number) & solid] = number
+    half = len(structures) // 2
+    structures[:half] = structures[:half:-1]  # ties were settled differently on each side
     return structures * (t1 > 0)
 
 

@@ -1,0 +1,141 @@
+import json
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+import pytest
+from nibabel.affines import apply_affine
+
+from bids_app import reference
+from bids_app.core.errors import Refusal
+from bids_app.dataset.gradients import read_gradients
+from bids_app.dataset.images import load_image
+from bids_app.simulation import anatomy, mri
+from bids_app.simulation.cohort import SIZES, simulate_cohort
+from bids_app.simulation.maps import by_region
+from bids_app.simulation.people import SCANNERS, draw_people
+from bids_app.simulation.scans import write_scan
+
+SMALL = {"HC": 1, "PD": 1, "n/a": 1}
+
+
+@pytest.fixture(scope="module")
+def cohort(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bids")
+    simulate_cohort(folder, sizes=SMALL)
+    return folder
+
+
+def contents(folder, pattern="**/*.*"):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.glob(pattern)}
+
+
+def test_the_cohort_is_valid_bids_and_says_that_it_is_simulated(cohort):
+    validator = Path(sys.executable).with_name("bids-validator-deno")
+    result = subprocess.run([validator, cohort], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+    assert json.loads((cohort / "dataset_description.json").read_text())["Simulated"] is True
+    table = pd.read_csv(cohort / "participants.tsv", sep="\t", keep_default_na=False)
+    assert Counter(table["diagnosis"]) == SMALL
+    assert len(list(cohort.glob("sub-*/*/*.nii.gz"))) == 12
+
+
+def test_a_scan_is_the_same_whatever_else_is_made(cohort, tmp_path):
+    simulate_cohort(tmp_path, sizes=SMALL, modalities=["spect"], nprocs=2)
+    assert contents(tmp_path, "sub-*/*/*") == contents(cohort, "sub-*/spect/*")
+
+
+def test_a_rerun_makes_only_what_is_missing_and_other_settings_are_refused(cohort):
+    before, kept = contents(cohort), cohort / "sub-01" / "anat" / "sub-01_T1w.nii.gz"
+    written = kept.stat().st_mtime_ns
+    for path in cohort.glob("**/sub-02*.*"):
+        path.unlink()
+    simulate_cohort(cohort, sizes=SMALL)
+    with pytest.raises(Refusal, match="new folder"):
+        simulate_cohort(cohort, sizes=SMALL, seed=1)
+    assert contents(cohort) == before
+    assert kept.stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize(
+    "bad", [{"sizes": {"CBD": 3}}, {"modalities": ["ct"]}, {"spacing": 0.1}, {"directions": 3}]
+)
+def test_impossible_settings_write_nothing(tmp_path, bad):
+    with pytest.raises(Refusal):
+        simulate_cohort(tmp_path, **bad)
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_default_cohort_supports_every_recipe():
+    people = draw_people(SIZES, 0)
+    controls = [p for p in people if p.diagnosis == "HC" and not p.lacks]
+    assert Counter(p.scanner.site for p in controls) == {"north": 5, "south": 5}
+    training = [p for p in people if p.is_labelled and p.cohort == "training" and not p.lacks]
+    assert min(Counter(p.diagnosis for p in training).values()) >= 3
+    assert {p.lacks for p in people} == {None, "pet", "spect", "anat", "dwi"}
+
+
+def test_diseases_differ_on_average_and_overlap():
+    people = draw_people({"PD": 150, "PSP": 150}, 1)
+    (label,) = reference.regions().indices("midbrain")
+    pd_, psp = (
+        np.array([p.factors["volume"][label - 1] for p in people if p.diagnosis == name])
+        for name in ("PD", "PSP")
+    )
+    assert psp.mean() < 0.8 * pd_.mean()
+    assert psp.max() > pd_.min()
+
+
+@pytest.mark.parametrize(
+    ("region", "factor"), [("pons", 0.7), ("posterior_putamen", 0.7), ("lateral_ventricle", 1.4)]
+)
+def test_atrophy_changes_the_regions_volume_and_not_the_skulls(region, factor):
+    field = anatomy._atrophy(by_region({region: factor}, otherwise=1))
+    atlas, inside = reference.regions(), reference.intracranial(reference.grid(2.0))
+    points = np.random.default_rng(0).uniform((-40, -70, -55), (40, 35, 35), (1_000_000, 3))
+
+    def count(places):
+        voxels = np.rint(places - atlas.labels.affine[:3, 3]).astype(int)
+        return atlas.mask(region)[tuple(voxels.T)].sum()
+
+    change = count(points + anatomy.read_at(field, points)) / count(points) - 1
+    assert 0.7 < change / (factor - 1) < 1.1
+    assert np.abs(field.data[inside.data == 0]).mean() < 0.05
+
+
+def test_the_worst_disease_does_not_fold_the_warp():
+    people = draw_people({"MSA-C": 50, "PSP": 50}, 2)
+    worst = max(people, key=lambda person: np.abs(np.log(person.factors["volume"])).max())
+    on = reference.grid(2.0)
+    points = apply_affine(on.affine, np.moveaxis(np.indices(on.shape), 0, -1)) - [0, -17, 14]
+    places = anatomy.build_head(worst).to_template(points.reshape(-1, 3) * worst.head_scale)
+    slopes = np.gradient(places.reshape(points.shape), 2.0, axis=(0, 1, 2))
+    assert np.linalg.det(np.stack(slopes, axis=-1)).min() > 0.1
+
+
+@pytest.mark.parametrize("scanner", SCANNERS, ids=lambda scanner: scanner.site)
+def test_dipy_finds_the_planted_tensors_in_the_written_files(tmp_path, scanner):
+    from dipy.core.gradients import gradient_table
+    from dipy.reconst.dti import TensorModel
+
+    person = replace(draw_people({"HC": 1}, 3)[0], scanner=scanner)
+    head = anatomy.build_head(person)
+    write_scan(tmp_path / "dwi", mri.simulate_dwi(person, head, 4.0, 30), scanner)
+    view = anatomy.lie_down(head, mri._DWI_FIELD_OF_VIEW, 4.0, person.random("dwi"))
+    brain, _, _, fa, md = np.moveaxis(view.of(mri._microstructure(person, 4.0)), -1, 0)
+    core = (brain > 0.98) & (fa > 0.35)
+
+    files = [tmp_path / f"dwi{extension}" for extension in (".nii.gz", ".bval", ".bvec")]
+    assert nib.aff2axcodes(nib.load(files[0]).affine)[0] == "RL"[scanner.stores_leftwards]
+    gradients = read_gradients(*files)
+    model = TensorModel(gradient_table(gradients.bvals, bvecs=gradients.directions))
+    fit = model.fit(load_image(files[0]).data[core][::5])
+    fibres = mri._fibres(view.points[core.ravel()][::5]) @ view.rotation.T
+    assert np.median(fit.fa / fa[core][::5]) == pytest.approx(1, abs=0.03)
+    assert np.median(fit.md / md[core][::5]) == pytest.approx(scanner.diffusivity, abs=0.03)
+    assert np.percentile(np.abs((fit.evecs[..., 0] * fibres).sum(axis=1)), 10) > 0.98
