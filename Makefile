@@ -17,7 +17,7 @@ lint: $(VENV)/installed-test
 	$(BIN)/lint-imports
 
 docs: $(VENV)/installed-test
-	$(BIN)/mkdocs build --strict --quiet --config-file docs/mkdocs.yml
+	$(BIN)/sphinx-build --fail-on-warning --quiet docs build/docs
 
 benchmark: $(VENV)/installed-test $(VENV)/installed-benchmark
 	$(BIN)/python -m tests.benchmarks $(ARGS)
