@@ -25,7 +25,9 @@ from bids_app.features.tracers import identify
 
 TRACERS = {"dmfp": "DMFP", "fpcit-a": "FPCIT", "fpcit-b": "FPCIT", "fdg": "FDG"}
 RESOLUTION_MM = {"dmfp": 8.0, "fpcit-a": 13.0, "fpcit-b": 11.0, "fdg": 10.0}
-STRIATUM = np.array([(s * x, y, z) for s in (-1, 1) for x, y, z in ((13, 12, 9), (23, 8, 0), (28, -8, 3))])  # fmt: skip
+STRIATUM = np.array(
+    [(s * x, y, z) for s in (-1, 1) for x, y, z in ((13, 12, 9), (23, 8, 0), (28, -8, 3))]
+)
 CENTRE = np.array([0.0, -18.0, 10.0])
 SIGMA = 1 / 2.35482
 
@@ -172,9 +174,17 @@ def striatal_positions(found, scan):
 
 
 # DLMUSE's labels, as (right, left).
-_DLMUSE = {"caudate": (36, 37), "putamen": (57, 58), "accumbens": (23, 30), "pallidum": (55, 56),
-           "thalamus": (59, 60), "cerebellar_cortex": (38, 39), "lateral_ventricle": (51, 52),
-           "cerebellar_white_matter": (40, 41), "occipital": (128, 129)}  # fmt: skip
+_DLMUSE = {
+    "caudate": (36, 37),
+    "putamen": (57, 58),
+    "accumbens": (23, 30),
+    "pallidum": (55, 56),
+    "thalamus": (59, 60),
+    "cerebellar_cortex": (38, 39),
+    "lateral_ventricle": (51, 52),
+    "cerebellar_white_matter": (40, 41),
+    "occipital": (128, 129),
+}
 # Uptake in (grey, white, head outside the brain, caudate, putamen), and the scanner's FWHM.
 PATTERNS = {
     "healthy transporter": ((1.1, 0.9, 0.6, 8.0, 8.0), 11.0),

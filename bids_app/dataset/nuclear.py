@@ -54,7 +54,7 @@ class _Scan:
         wanted = next((w for t, w in self.windows.items() if identify(t).name == tracer.name), None)
         timed = metadata.get("FrameDuration")
         if _origin(self.file) == "clinica" and isinstance(timed, list) and len(timed) > count:
-            metadata = {}  # the raw scan was dynamic, and which frames were averaged is not recorded
+            metadata = {}  # Clinica does not record which of the raw frames were averaged
         return tracer, choose_frames(path, count, metadata, wanted, tracer.nuclide)
 
     def read(self) -> NuclearScan:

@@ -33,7 +33,14 @@ _SPELLINGS = {
     Tracer("methylphenidate", _PRESYNAPTIC, "C11"): ("dthreomethylphenidate",),
     Tracer("DTBZ", _PRESYNAPTIC, "C11"): ("dihydrotetrabenazine",),
     Tracer("AV133", _PRESYNAPTIC, "F18"): ("fpdtbz", "florbenazine"),
-    Tracer("FDOPA", _PRESYNAPTIC, "F18"): ("dopa", "fluorodopa", "fluoroldopa", "6fluoroldopa", "6fdopa", "fldopa"),
+    Tracer("FDOPA", _PRESYNAPTIC, "F18"): (
+        "dopa",
+        "fluorodopa",
+        "fluoroldopa",
+        "6fluoroldopa",
+        "6fdopa",
+        "fldopa",
+    ),
     Tracer("FMT", _PRESYNAPTIC, "F18"): ("fluorometatyrosine", "fluoromtyrosine"),
     Tracer("DMFP", _D2, "F18"): ("desmethoxyfallypride",),
     Tracer("fallypride", _D2): (),
@@ -46,8 +53,14 @@ _SPELLINGS = {
     Tracer("NMSP", _D2): ("nmethylspiperone", "methylspiperone"),
     Tracer("SCH23390", _D2, "C11"): ("sch",),
     Tracer("NNC112", _D2, "C11"): ("nnc",),
-    Tracer("FDG", None, "F18"): ("fluorodeoxyglucose", "fludeoxyglucose", "2fluoro2deoxydglucose", "2deoxy2fluorodglucose", "2fdg"),
-}  # fmt: skip
+    Tracer("FDG", None, "F18"): (
+        "fluorodeoxyglucose",
+        "fludeoxyglucose",
+        "2fluoro2deoxydglucose",
+        "2deoxy2fluorodglucose",
+        "2fdg",
+    ),
+}
 _KNOWN = {key: t for t, others in _SPELLINGS.items() for key in (t.name.lower(), *others)}
 _NUCLIDES = {
     "F18": "18f|f18|18fluorine|fluorine18",

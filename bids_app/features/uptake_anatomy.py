@@ -63,7 +63,7 @@ def box_round(anatomy: Anatomy, spacing: float, margin: float) -> Grid:
 
 def _fit_template(tissues: Image) -> Array:
     def brightness(fractions: Image) -> Image:
-        return Image(fractions.data[..., :2] @ np.float32([0.6, 1.0]), fractions.affine)
+        return Image(0.6 * fractions.data[..., 0] + fractions.data[..., 1], fractions.affine)
 
     image, template = brightness(tissues), brightness(reference.tissues(reference.head_grid(3.0)))
     basis, centre = Basis(template, smooth(template, 15.0)), centre_of_mass(image)

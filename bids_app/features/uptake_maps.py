@@ -28,7 +28,7 @@ COMPARTMENTS: tuple[Compartment, ...] = (
     (("lateral_ventricle", "third_ventricle"), "both"),
 )
 _USUAL_FWHM_MM = 8.0
-_STRIATAL_WEIGHT, _LOW_BRAIN_WEIGHT = 4.0, 0.25
+_STRIATAL_WEIGHT, _LOW_BRAIN_WEIGHT = 4.0, 0.1
 
 
 def compartments(
@@ -36,7 +36,7 @@ def compartments(
 ) -> Image:
     """Disjoint fractions on the tissues' grid: each compartment, then each tissue's remainder."""
     labels = [atlas.indices(*names, hemisphere=side) for names, side in which]
-    members = np.float32([np.isin(list(atlas.regions), some) for some in labels])
+    members = np.array([np.isin(list(atlas.regions), some) for some in labels], dtype=np.float32)
     own = label_fractions(atlas, tissues.grid).T @ members.T
     own = own.astype(np.float32).reshape(*tissues.grid.shape, -1)
     rest = tissues.data * (1 - own.sum(axis=3, keepdims=True))

@@ -66,7 +66,7 @@ class Placement:
             return None
         return (
             f"The scan does not look like an adult brain: {cause}. Check that it is a "
-            "reconstructed brain scan, and that its header has the right voxel size and orientation."
+            "reconstructed brain scan, with the right voxel size and orientation."
         )
 
 

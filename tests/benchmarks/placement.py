@@ -12,9 +12,11 @@ from nibabel.affines import apply_affine
 
 from bids_app import reference
 from bids_app.core.images import Image
+from bids_app.features import uptake_template
 from bids_app.features.binding import Regions, binding_rows
 from bids_app.features.tracers import identify
 from bids_app.features.uptake_anatomy import align
+from bids_app.features.uptake_maps import fill_missing
 from bids_app.features.uptake_placement import place
 from bids_app.imaging.affine import centre_of_mass
 from bids_app.imaging.field_of_view import find_head
@@ -24,7 +26,7 @@ from tests.benchmarks.timing import Row, cpu_seconds, main
 
 LESIONS = (None, ("L", 0.9), None, ("R", 0.6))
 CUTS = ((0, 0), (0, 0), (25, 0), (15, 10), (0, 15))
-SEEN_BY_PEER = 4
+SEEN_BY_PEER = 3
 FIRST_SEED = 100
 LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
@@ -34,7 +36,7 @@ def run(scale=1):
     data = Path(os.environ["PARKDX_TEST_DATA"])
     scans.measure_scan(scans.make_scan(data, "dmfp").image)  # compile, and load the reference
     rows = [row for name in scans.TRACERS for row in tracer_rows(data, name, 12 * scale)]
-    return rows + list(real_head_rows(data, min(5 * scale, 30)))
+    return [*rows, *real_head_rows(data, min(5 * scale, 30)), *group_rows(data, 6 * scale)]
 
 
 def tracer_rows(data, name, count):
@@ -82,7 +84,8 @@ def binding_note(made, found, fits, region):
 
     def change(values):
         off = np.abs(values / np.mean(values, axis=0) - 1)
-        return f"caudate {off[:, :2].mean():.1%}/{off[:, :2].max():.1%}, putamen {off[:, 2:].mean():.1%}/{off[:, 2:].max():.1%}"
+        parts = {"caudate": off[:, :2], "putamen": off[:, 2:]}
+        return ", ".join(f"{name} {v.mean():.1%}/{v.max():.1%}" for name, v in parts.items())
 
     return f"ratios repeat within {change(fitted)} (position known: {change(known)})"
 
@@ -105,8 +108,29 @@ def real_head_rows(data, count):
             errors.append(np.linalg.norm(found - apply_affine(pose, own), axis=2))
             refused, seconds = refused + bool(placement.failure or failure), seconds + spent
         by_template, by_own = (f"{e.mean():.1f}/{e.max():.1f}" for e in np.swapaxes(errors, 0, 1))
-        note = f"simulated: putamen off by {by_template} mm (template), {by_own} mm (own); {refused} refused"
+        note = f"simulated: putamen off by {by_template} mm (template), {by_own} mm (own)"
+        note += f"; {refused} refused"
         yield Row(f"align to T1w, {pattern}", f"each of {count}", seconds / count, note=note)
+
+
+def group_rows(data, count):
+    made = [scans.make_scan(data, "dmfp", seed=n, cut=CUTS[n % 5]) for n in range(count)]
+    people = [{"imax": scans.measure_scan(s.image)[0].maps["imax"].image} for s in made]
+    template, seconds = cpu_seconds(uptake_template.build, people)
+    given = resample(scans.source(data, "dmfp"), template.grid)
+    atlas = putamen_centres(reference.regions())[:, 2].mean()
+    before, after = (peak_height(image) - atlas for image in (given, people[0]["imax"]))
+    note = f"DMFP peak lies {before:.1f} mm above the atlas's putamen as given, {after:.1f} placed"
+    yield Row("build study template", f"each of {count}", seconds / count, note=note)
+    _, seconds = cpu_seconds(lambda: [uptake_template.register(p, template) for p in people])
+    yield Row("register to study template", f"each of {count}", seconds / count)
+    fill_missing(people[3]["imax"])
+    _, seconds = cpu_seconds(lambda: [fill_missing(p["imax"]) for p in people])
+    yield Row("fill missing voxels", f"each of {count}", seconds / count)
+
+
+def peak_height(image):
+    return centre_of_mass(Image(image.data - 0.6 * np.nanmax(image.data), image.affine))[2]
 
 
 def putamen_centres(atlas):

@@ -197,7 +197,7 @@ def test_ratios_follow_their_definitions_and_never_divide_by_almost_nothing():
 def test_one_side_never_passes_for_both():
     grid = reference.grid(4.0)
     data = np.ones(grid.shape)
-    data[: grid.shape[0] // 2 - 4] = np.nan
+    data[: grid.shape[0] // 2 - 2] = np.nan
     means, coverage = Regions.of(reference.regions(), grid).measure(Image(data, grid.affine))
     assert coverage["occipital", "both"] > 0.5
     assert means["occipital", "R"] == pytest.approx(1)

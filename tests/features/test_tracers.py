@@ -3,7 +3,16 @@ import pytest
 from bids_app.features.tracers import identify
 
 SPELLINGS = {
-    ("FPCIT", "occipital"): ["FP-CIT", "123IFPCIT", "DaTSCAN", "[123I]Ioflupane", "Ioflupane I-123", "18F-FP-CIT", "DaTscan (ioflupane)", "FP-β-CIT"],
+    ("FPCIT", "occipital"): [
+        "FP-CIT",
+        "123IFPCIT",
+        "DaTSCAN",
+        "[123I]Ioflupane",
+        "Ioflupane I-123",
+        "18F-FP-CIT",
+        "DaTscan (ioflupane)",
+        "FP-β-CIT",
+    ],
     ("FDOPA", "occipital"): ["18FDOPA", "[18F]FDOPA", "18F-DOPA", "6-[18F]fluoro-L-DOPA"],
     ("FEPE2I", "occipital"): ["[18F]FE-PE2I", "18FEPE2I"],
     ("TRODAT", "occipital"): ["99mTc-TRODAT-1"],
@@ -14,7 +23,7 @@ SPELLINGS = {
     ("FDG", None): ["18FFDG", "18FDG", "FDG -- fluorodeoxyglucose", "Fludeoxyglucose F^18^"],
     ("DASB", None): ["[11C]DASB", "dasb", "11CDASB"],
     ("unknown", None): ["", "n/a", "18F"],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("expected", "texts"), SPELLINGS.items())
