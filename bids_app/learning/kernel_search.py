@@ -25,7 +25,16 @@ from bids_app.learning.lanes import (
     total,
 )
 from bids_app.learning.search import TIE
-from bids_app.learning.smo import DUAL, LIMIT, TOLERANCE, Kernel, Problem, empty_problem, solve
+from bids_app.learning.smo import (
+    DUAL,
+    LIMIT,
+    TOLERANCE,
+    Kernel,
+    Problem,
+    empty_problem,
+    find_stretches,
+    solve,
+)
 from bids_app.learning.voting import class_pairs, wins
 
 ROUGH, FINE = 0.06, 1e-3  # where the tolerance of each pass starts. FINE is where SVC's ends
@@ -177,9 +186,10 @@ def _decide(
     intercept = solve(kernel, problem, tolerance)
     _keep(state, trials, progress, split, c, pair)
     progress.doubts[pair] = DOUBT * tolerance if tolerance > TOLERANCE else 0.0
+    starts = problem.starts[: find_stretches(problem)]
     for case in range(trials.edges[split], trials.edges[split + 1]):
         sums = spread(0.0)
-        for at in range(0, state.shape[1], WIDTH):
+        for at in starts:
             sums = sums + load(state, DUAL, at) * load(kernel.exact, trials.rows[case], at)
         progress.decisions[c, case, pair] = intercept + total(sums)
 

@@ -1,13 +1,15 @@
 """Ridge logistic regression that chooses its own penalty."""
 
 from collections.abc import Sequence
+from math import log
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bids_app.learning.base import ClassWeight, ScoringLearner, class_weights, positive_numbers
-from bids_app.learning.logistic_solver import Design, minimise
+from bids_app.learning.lanes import aligned_zeros
+from bids_app.learning.logistic_solver import THETA, Regression, minimise, pose
 from bids_app.learning.search import TIE, Folds, inner_splits, score_shares, training_weights
 
 CS = tuple(2.0**power for power in range(-6, 7))
@@ -42,12 +44,13 @@ class TunedLogistic(ScoringLearner):
         splits = inner_splits(self.cv, y, self.random_state)
         weights = training_weights(self.class_weight, y, self.classes_, splits)
         mean = X.mean(axis=0)
-        design, axes = _principal_design(X - mean)
-        C, loss = _search(design, y, Cs, weights, score_shares(self.scoring, y, splits))
+        axes = _principal_axes(X - mean)
+        problem = pose(np.column_stack([np.ones(len(X)), (X - mean) @ axes]), y)
+        C, loss = _search(problem, y, Cs, weights, score_shares(self.scoring, y, splits))
 
         weight = class_weights(self.class_weight, y, self.classes_)[y]
-        theta = _prior_model(design, y, weight)
-        minimise(design, y, weight, C, theta, TOLERANCE)
+        theta = _Path(problem, y, weight).solve(C, TOLERANCE)[:, : axes.shape[1] + 1]
+        theta = theta[1:] - theta[0] if len(theta) == 2 else theta - theta.mean(axis=0)
         self.coef_ = theta[:, 1:] @ axes.T
         self.intercept_ = theta[:, 0] - self.coef_ @ mean
         self.best_params_, self.best_score_ = {"Cs": C}, 1 - loss if splits else None
@@ -63,43 +66,53 @@ class TunedLogistic(ScoringLearner):
         return scores * [0.0, 1.0] if len(self.classes_) == 2 else scores
 
 
-def _principal_design(X: np.ndarray) -> tuple[Design, np.ndarray]:
-    """The design for a centred X, and its axes (columns, q - 1). The penalty ignores rotation."""
+class _Path:
+    """The solutions for one set of row weights, each started from those before."""
+
+    def __init__(self, problem: Regression, y: np.ndarray, weights: np.ndarray) -> None:
+        self.problem, self.weights = problem, aligned_zeros((1, len(y)))
+        self.weights[0, : len(y)] = weights
+        self.solved: list[tuple[float, np.ndarray]] = []
+        self.start = np.zeros_like(problem.matrices[THETA])
+        # The solution as C vanishes. A class with no weight starts, and stays, out of reach.
+        self.start[:, 0] = np.log(np.bincount(y, weights) + 1e-100)
+
+    def solve(self, C: float, tolerance: float) -> np.ndarray:
+        """Theta at `C`, which is no smaller than the last. Leaves its scores in the problem."""
+        theta = self.problem.matrices[THETA]
+        theta[:] = self.solved[-1][1] if self.solved else self.start
+        if len(self.solved) == 2:
+            (older, old), (newer, new) = self.solved
+            theta += min(log(C / newer) / log(newer / older), 1) * (new - old)
+        # Two classes have opposite rows, and the penalty is on their difference.
+        minimise(self.problem, self.weights, C / 2 if len(theta) == 2 else C, tolerance)
+        self.solved = [*self.solved[-1:], (C, theta.copy())]
+        return self.solved[-1][1]
+
+
+def _principal_axes(X: np.ndarray) -> np.ndarray:
+    """Orthonormal columns that span the rows of a centred X. The penalty ignores rotation."""
     if np.abs(X).max() > 1e100:
         raise ValueError("X has enormous values: standardise the features.")
-    n, p = X.shape
-    axes = np.linalg.eigh(X.T @ X)[1] if p <= n else np.linalg.svd(X.T, full_matrices=False)[0]
-    columns = np.ones((n, axes.shape[1] + 1))
-    columns[:, 1:] = X @ axes
-    return Design(columns, columns.T.copy(), np.square(columns).mean(axis=0)), axes
-
-
-def _prior_model(design: Design, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The solution as C vanishes. A class with no weight starts, and stays, out of reach."""
-    logs = np.log(np.bincount(y, weights) + 1e-300)
-    theta = np.zeros((1 if len(logs) == 2 else len(logs), len(design.variances)))
-    theta[:, 0] = logs[1] - logs[0] if len(logs) == 2 else logs - logs.max()
-    return theta
+    if X.shape[1] <= len(X):
+        return np.linalg.eigh(X.T @ X)[1]
+    return np.linalg.svd(X.T, full_matrices=False)[0]
 
 
 def _search(
-    design: Design, y: np.ndarray, Cs: np.ndarray, weights: np.ndarray, shares: np.ndarray
+    problem: Regression, y: np.ndarray, Cs: np.ndarray, weights: np.ndarray, shares: np.ndarray
 ) -> tuple[float, float]:
-    """The best C and its loss. Each fold follows its own path; a C is left once it has lost."""
-    thetas = [_prior_model(design, y, weight) for weight in weights]
-    errors = np.zeros(len(weights))
+    """The best C and its loss. Hard folds go first, and a C is left as soon as it has lost."""
+    paths, errors = [_Path(problem, y, weight) for weight in weights], np.zeros(len(weights))
     best, least = float(Cs[0]), np.inf
     for C in Cs.tolist():
         loss = 0.0
-        for split in np.argsort(-errors, kind="stable").tolist():
-            scores = minimise(design, y, weights[split], C, thetas[split], SEARCH_TOLERANCE)
-            predicted = scores[0] > 0 if len(scores) == 1 else scores.argmax(axis=0)
-            errors[split] = error = float(shares[split] @ (predicted != y))
-            loss += error
+        for split in (-errors).argsort(kind="stable").tolist():
             if loss >= least - TIE:
                 break
+            paths[split].solve(C, SEARCH_TOLERANCE)
+            errors[split] = shares[split] @ (problem.scores.argmax(axis=0)[: len(y)] != y)
+            loss += float(errors[split])
         if loss < least - TIE:
             best, least = C, loss
-        if least == 0:
-            break
     return best, least

@@ -1,161 +1,190 @@
-"""Ridge logistic regression by preconditioned L-BFGS.
+"""Ridge multinomial regression by preconditioned L-BFGS.
 
     minimise   sum(weights * cross-entropy(theta @ design.T, y)) + |theta[:, 1:]|^2 / (2 C)
 
-`theta` has a row for each class, or a single row for the second of two. The design's first column
-is the intercept's, and its others are principal components, in which the Hessian is nearly
-diagonal. The search then takes about as few steps as Newton's method, each far cheaper.
+`theta` has a row for each class. The design's first column is the intercept's, and its others are
+principal components, in which the Hessian is nearly diagonal.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bids_app.core.compiled import jit
-from bids_app.learning.lanes import dot, inner
+from bids_app.learning.lanes import (
+    WIDTH,
+    aligned_zeros,
+    dot,
+    inner,
+    larger,
+    largest,
+    load,
+    padded,
+    spread,
+    store,
+    total,
+)
 
 MEMORY = 10
 MOST_STEPS = 50_000
+# Rows of `Regression.vectors`. The last MEMORY moves, and the gradient's changes over them, follow.
+THETA, GRADIENT, PULL, DIRECTION, SCALE, PENALISED, VARIANCE, MOVES = np.arange(8)
+CHANGES = MOVES + MEMORY
 
 
-class Design(NamedTuple):
-    columns: np.ndarray  # (n, q): ones, then the principal components
+class Regression(NamedTuple):
+    """The data, and reusable memory. Last axes are padded."""
+
+    columns: np.ndarray  # (n, q) the design
     transposed: np.ndarray  # (q, n)
-    variances: np.ndarray  # (q,) the mean square of each column
+    targets: np.ndarray  # (k, n) 1 for a row's class
+    vectors: np.ndarray  # (rows above, k * q), each shaped like theta
+    scores: np.ndarray  # (k, n) theta @ design.T
+    errors: np.ndarray  # (k, n) the loss's gradient in the scores
+    shifts: np.ndarray  # (k, n) how a full step changes the scores
+    scratch: np.ndarray  # (2, n or MEMORY)
+    matrices: np.ndarray  # `vectors` again, as (rows above, k, q)
 
 
-@inner(fastmath={"contract"})
-def _misfit(
-    scores: np.ndarray, y: np.ndarray, weights: np.ndarray, errors: np.ndarray
-) -> tuple[float, float]:
-    """The loss and its total curvature. Fills `errors`, its gradient in `scores` (rows, n)."""
-    rows, n = scores.shape
-    implied = int(rows == 1)  # of two classes, the first has the score 0
-    loss = curvature = 0.0
-    for i in range(n):
-        if weights[i] == 0:
-            for row in range(rows):
-                errors[row, i] = 0.0
-            continue
-        top = 0.0 if implied else scores[0, i]
-        for row in range(rows):
-            top = scores[row, i] if scores[row, i] > top else top
-        if implied:
-            odds = np.exp(-abs(scores[0, i]))
-            errors[0, i], total = 1.0 if top > 0 else odds, 1 + odds
-        else:
-            total = 0.0
-            for row in range(rows):
-                errors[row, i] = np.exp(scores[row, i] - top)
-                total += errors[row, i]
-        own = y[i] - implied
-        loss += weights[i] * (np.log(total) + top - (scores[own, i] if own >= 0 else 0.0))
-        for row in range(rows):
-            probability = errors[row, i] / total
-            errors[row, i] = weights[i] * (probability - (row == own))
-            curvature += weights[i] * probability * (1 - probability)
-    return loss, curvature / (rows - 1 + implied)
-
-
-@inner(fastmath={"contract"})
-def _add(target: np.ndarray, row: int, factor: float, source: np.ndarray, other: int) -> None:
-    for k in range(target.shape[1]):
-        target[row, k] += factor * source[other, k]
+def pose(design: np.ndarray, y: np.ndarray) -> Regression:
+    """The problem for an (n, q) design and labels coded 0..k-1."""
+    (n, q), k = design.shape, int(y.max()) + 1
+    columns, transposed = aligned_zeros((n, q)), aligned_zeros((q, n))
+    columns[:, :q], transposed[:, :n] = design, design.T
+    targets, scores, errors, shifts = aligned_zeros((4, k, n))
+    targets[y, np.arange(n)] = 1
+    matrices = aligned_zeros((int(CHANGES) + MEMORY, k, q))
+    matrices[PENALISED, :, 1:], matrices[VARIANCE] = 1, np.square(columns).mean(axis=0)
+    vectors, scratch = matrices.reshape(len(matrices), -1), np.zeros((2, padded(n + MEMORY)))
+    return Regression(
+        columns, transposed, targets, vectors, scores, errors, shifts, scratch, matrices
+    )
 
 
 @inner()
-def _precondition(
-    direction: np.ndarray,
-    moves: np.ndarray,
-    changes: np.ndarray,
-    step: int,
-    scale: np.ndarray,
-    shares: np.ndarray,
-) -> None:
-    """Multiply `direction` (1, size) by the L-BFGS inverse Hessian, built on the diagonal `scale`."""
-    size, only, oldest = direction.shape[1], np.intp(0), step - MEMORY if step > MEMORY else 0
+def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+    """`out = left @ right`, three rows at a time. BLAS would spend longer copying `right`."""
+    for at in range(0, right.shape[1], WIDTH):
+        for a in range(0, len(left), 3):
+            b, c = a + (a + 1 < len(left)), a + 2 * (a + 2 < len(left))
+            first = second = third = spread(0.0)
+            for k in range(len(right)):
+                strip = load(right, k, at)
+                first = first + spread(left[np.uintp(a), k]) * strip
+                second = second + spread(left[np.uintp(b), k]) * strip
+                third = third + spread(left[np.uintp(c), k]) * strip
+            store(out, a, at, first)
+            store(out, b, at, second)
+            store(out, c, at, third)
+
+
+@inner()
+def _add(target: np.ndarray, row: int, factor: float, source: np.ndarray, other: int) -> None:
+    for at in range(0, target.shape[1], WIDTH):
+        store(target, row, at, load(target, row, at) + spread(factor) * load(source, other, at))
+
+
+@inner(forceinline=True)
+def _odds(scores: Any) -> Any:
+    """The exponential of numbers up to 0, to 13 digits: a short series, squared ten times."""
+    small = larger(scores, spread(-100.0)) * spread(1 / 1024)
+    odds = spread(1.0)
+    for power in range(9, 0, -1):
+        odds = spread(1.0) + odds * small * spread(1 / power)
+    for _ in range(10):
+        odds = odds * odds
+    return odds
+
+
+@inner()
+def _misfit(problem: Regression, weights: np.ndarray) -> tuple[float, float]:
+    """The loss, and its total curvature in each direction. Fills `errors`."""
+    scores, errors, k = problem.scores, problem.errors, len(problem.scores)
+    losses = curvatures = spread(0.0)
+    for at in range(0, scores.shape[1], WIDTH):
+        top, sums, weight = spread(-np.inf), spread(0.0), load(weights, 0, at)
+        for label in range(k):
+            top = larger(top, load(scores, label, at))
+        for label in range(k):
+            store(errors, label, at, _odds(load(scores, label, at) - top))
+            sums = sums + load(errors, label, at)
+        store(problem.scratch, 0, at, sums)
+        for label in range(k):
+            probability, target = load(errors, label, at) / sums, load(problem.targets, label, at)
+            store(errors, label, at, weight * (probability - target))
+            losses = losses + weight * target * (top - load(scores, label, at))
+            curvatures = curvatures + weight * probability * (spread(1.0) - probability)
+    loss = total(losses)
+    for row in range(len(problem.columns)):
+        loss += weights[0, row] * np.log(problem.scratch[0, row])
+    return loss, total(curvatures) / (k - 1)
+
+
+@inner()
+def _aim(vectors: np.ndarray, scratch: np.ndarray, step: int, C: float, curvature: float) -> None:
+    """From PULL, the gradient of the loss, set GRADIENT and the L-BFGS DIRECTION."""
+    size, oldest = vectors.shape[1], step - MEMORY if step > MEMORY else 0
+    for at in range(0, size, WIDTH):
+        ridge = load(vectors, PENALISED, at) * spread(1 / C)
+        gradient = load(vectors, PULL, at) + ridge * load(vectors, THETA, at)
+        store(vectors, CHANGES + (step - 1) % MEMORY, at, gradient - load(vectors, GRADIENT, at))
+        store(vectors, GRADIENT, at, gradient)
+        store(vectors, DIRECTION, at, spread(0.0) - gradient)
+        store(vectors, SCALE, at, spread(curvature + 1e-9) * load(vectors, VARIANCE, at) + ridge)
     for past in range(step - 1, oldest - 1, -1):
         slot = past % MEMORY
-        shares[1, slot] = shares[0, slot] * dot(moves, slot, direction, only, size)
-        _add(direction, only, -shares[1, slot], changes, slot)
-    for k in range(size):
-        direction[0, k] *= scale[0, k]
+        if past == step - 1:
+            bend = dot(vectors, MOVES + slot, vectors, CHANGES + slot, size)
+            scratch[1, slot] = 1 / bend if bend > 1e-200 else 0.0
+        scratch[0, slot] = scratch[1, slot] * dot(vectors, MOVES + slot, vectors, DIRECTION, size)
+        _add(vectors, DIRECTION, -scratch[0, slot], vectors, CHANGES + slot)
+    for at in range(0, size, WIDTH):
+        store(vectors, DIRECTION, at, load(vectors, DIRECTION, at) / load(vectors, SCALE, at))
     for past in range(oldest, step):
         slot = past % MEMORY
-        excess = shares[0, slot] * dot(changes, slot, direction, only, size)
-        _add(direction, only, shares[1, slot] - excess, moves, slot)
+        excess = scratch[1, slot] * dot(vectors, CHANGES + slot, vectors, DIRECTION, size)
+        _add(vectors, DIRECTION, scratch[0, slot] - excess, vectors, MOVES + slot)
 
 
-@jit()
-def minimise(
-    design: Design,
-    y: np.ndarray,
-    weights: np.ndarray,
-    C: float,
-    theta: np.ndarray,
-    tolerance: float,
-) -> np.ndarray:
-    """Improve `theta` (rows, q) in place, until a full step moves no score by `tolerance`.
+@inner()
+def _measure_step(vectors: np.ndarray, shifts: np.ndarray) -> tuple[float, float, float]:
+    """Of a full step: the largest change in a score, and the penalty's slope and curvature x C."""
+    reach = slope = bend = zero = spread(0.0)
+    for label in range(len(shifts)):
+        for at in range(0, shifts.shape[1], WIDTH):
+            reach = larger(reach, larger(load(shifts, label, at), zero - load(shifts, label, at)))
+    for at in range(0, vectors.shape[1], WIDTH):
+        move = load(vectors, DIRECTION, at) * load(vectors, PENALISED, at)
+        slope, bend = slope + move * load(vectors, THETA, at), bend + move * move
+    return largest(reach), total(slope), total(bend)
 
-    Returns the scores (rows, n), of the rows with no weight too.
+
+@jit(_nrt=False, no_cfunc_wrapper=True)
+def minimise(problem: Regression, weights: np.ndarray, C: float, tolerance: float) -> None:
+    """Improve `matrices[THETA]` and `scores` until a step moves no score by `tolerance`.
+
+    `weights` is (1, padded n). Rows with no weight are scored too.
     """
-    rows, q = theta.shape
-    n, size, only = len(y), rows * q, np.intp(0)
-    scores, errors, shift = np.empty((rows, n)), np.empty((rows, n)), np.empty((rows, n))
-    moves, changes, shares = (
-        np.empty((MEMORY, size)),
-        np.empty((MEMORY, size)),
-        np.empty((2, MEMORY)),
-    )
-    gradient, direction, scale = np.empty((1, size)), np.empty((1, size)), np.empty((1, size))
-    pull, flat = np.empty((rows, q)), theta.reshape(1, size)
-    np.dot(theta, design.transposed, scores)
-    loss, curvature = _misfit(scores, y, weights, errors)
+    vectors, matrices, size = problem.vectors, problem.matrices, problem.vectors.shape[1]
+    _multiply(matrices[THETA], problem.transposed, problem.scores)
+    loss, curvature = _misfit(problem, weights)
     for step in range(MOST_STEPS):
-        np.dot(errors, design.columns, pull)
-        slot = (step - 1) % MEMORY
-        for row in range(rows):
-            for column in range(q):
-                k, ridge = row * q + column, (column > 0) / C
-                slope = pull[row, column] + ridge * theta[row, column]
-                changes[slot, k], gradient[0, k], direction[0, k] = (
-                    slope - gradient[0, k],
-                    slope,
-                    -slope,
-                )
-                scale[0, k] = 1 / (curvature * design.variances[column] + ridge + 1e-12)
-        if step:
-            bend = dot(moves, slot, changes, slot, size)
-            shares[0, slot] = 1 / bend if bend > 1e-200 else 0.0
-        _precondition(direction, moves, changes, step, scale, shares)
-        np.dot(direction.reshape(rows, q), design.transposed, shift)
-        reach = 0.0
-        for row in range(rows):
-            for i in range(n):
-                reach = abs(shift[row, i]) if abs(shift[row, i]) > reach else reach
-        # The penalty along the line is linear * length + square * length^2 / 2.
-        linear, square = (
-            dot(flat, only, direction, only, size),
-            dot(direction, only, direction, only, size),
-        )
-        for k in range(0, size, q):
-            linear -= flat[0, k] * direction[0, k]
-            square -= direction[0, k] * direction[0, k]
-        descent, before, length, taken = dot(gradient, only, direction, only, size), loss, 1.0, 0.0
-        while True:
-            for row in range(rows):
-                _add(scores, row, length - taken, shift, row)
-            taken = length
-            if length * reach < tolerance:
-                break
-            loss, curvature = _misfit(scores, y, weights, errors)
-            gain = before - loss - length * (linear + length * square / 2) / C
-            if gain >= -1e-4 * length * descent - 1e-13 * before:
-                break
-            length /= 3
-        for k in range(size):
-            moves[step % MEMORY, k] = length * direction[0, k]
-            flat[0, k] += length * direction[0, k]
+        _multiply(problem.errors, problem.columns, matrices[PULL])
+        _aim(vectors, problem.scratch, step, C, curvature)
+        _multiply(matrices[DIRECTION], problem.transposed, problem.shifts)
+        reach, slope, bend = _measure_step(vectors, problem.shifts)
+        wanted = -1e-4 * dot(vectors, GRADIENT, vectors, DIRECTION, size)
+        before, length, taken = loss, 1.0, 0.0
+        while length != taken:
+            for label in range(len(problem.scores)):
+                _add(problem.scores, label, length - taken, problem.shifts, label)
+            loss, curvature = _misfit(problem, weights)
+            gain, taken = before - loss - length * (slope + length * bend / 2) / C, length
+            if gain < length * wanted - 1e-11 * (1 + before) and length * reach >= tolerance:
+                length /= 3
+        _add(vectors, THETA, length, vectors, DIRECTION)
         if length * reach < tolerance:
-            return scores
+            return
+        for at in range(0, size, WIDTH):
+            store(vectors, MOVES + step % MEMORY, at, spread(length) * load(vectors, DIRECTION, at))
     raise ValueError("Logistic regression did not converge: standardise the features.")

@@ -55,7 +55,7 @@ class MultipleKernelSVC(PairwiseSVC):
         blocks = column_blocks(self.groups, X.shape[1])
         Cs, grid = np.unique(positive_numbers("Cs", self.Cs)), self._weight_sets(len(blocks))
         mean = X.mean(axis=0)
-        X = np.where((X == X[0]).all(axis=0), 0, X - mean)  # or scaling would magnify rounding
+        X = np.where((X[0] == X).all(axis=0), 0, X - mean)  # or scaling would magnify rounding
         grams, scales = _unit_kernels(X, blocks)
         ranked = np.argsort(np.square(grid).sum(axis=1).round(12), kind="stable")
 

@@ -86,6 +86,17 @@ def prepare(gram: np.ndarray) -> Kernel:
     return kernel
 
 
+@inner()
+def find_stretches(problem: Problem) -> int:
+    """List in `problem.starts` the stretches that have a row in play. Returns their number."""
+    count = 0
+    for at in range(0, problem.state.shape[1], WIDTH):
+        limit = load(problem.state, LIMIT, at)
+        problem.starts[count] = at
+        count += largest(limit * limit) > 0
+    return count
+
+
 @inner(forceinline=True)
 def _mark(state: np.ndarray, work: np.ndarray, row: int) -> None:
     """Record which ways a dual can move."""
@@ -129,7 +140,7 @@ def _refresh(matrix: np.ndarray, problem: Problem, starts: np.ndarray, level: fl
 def _pairwise_steps(
     coarse: np.ndarray, problem: Problem, starts: np.ndarray, tolerance: float, most: int
 ) -> tuple[int, float]:
-    """Take up to `most` steps. Returns their number, and a bound on the residual's drift."""
+    """Take up to `most` steps. Returns their number, and the error that rounding may hide."""
     state, work, mask = problem.state, problem.work, WIDTH - 1
     while mask < len(coarse):
         mask = 2 * mask + 1
@@ -146,8 +157,10 @@ def _pairwise_steps(
             highest = larger(highest, tagged(rising, at, mask))
             lowest = larger(lowest, load(work, FALL, at) - residual)
         i = tag(largest(highest), mask)
-        if not largest(highest) + level + largest(lowest) > tolerance:
-            return taken, drift
+        excess = work[RESIDUAL, i] + work[RISE, i] + largest(lowest) - np.float32(tolerance)
+        if not excess > 0:
+            hidden = excess + 2 * ROUNDING * mask * abs(work[RESIDUAL, i] - level)  # by the tags
+            return taken, drift if hidden < 0 else drift + hidden
         # Pair it with the one whose fall gains the most.
         level, own = work[RESIDUAL, i], work[DIAGONAL, i]
         least = np.float32(1e-6) * own + np.float32(1e-12)
@@ -187,8 +200,7 @@ def _intercept(work: np.ndarray, starts: np.ndarray) -> float:
     if total(counts) > 0:
         return total(sums) / total(counts)
     low, high = largest(lows), -largest(highs)
-    has_low, has_high = low > BARRED / 2, high < -BARRED / 2  # one class alone has only one
-    return (low * has_low + high * has_high) / (has_low + has_high) if has_low | has_high else 0.0
+    return high if low < BARRED / 2 else low if high > -BARRED / 2 else (low + high) / 2
 
 
 @jit(_nrt=False, no_cfunc_wrapper=True)
@@ -197,13 +209,13 @@ def solve(kernel: Kernel, problem: Problem, tolerance: float) -> float:
 
     Rows are visited `WIDTH` at a time, so it is fastest when those in play lie together.
     """
-    state, work, starts, free = problem
-    n, n_starts = len(kernel.exact), 0
-    for at in range(0, n, WIDTH):
+    state, work, _, free = problem
+    n, n_starts = len(kernel.exact), find_stretches(problem)
+    if n_starts == 0:
+        return 0.0
+    starts = problem.starts[:n_starts]
+    for at in starts:
         store(work, DIAGONAL, at, load(kernel.diagonal, 0, at))
-        starts[n_starts] = at
-        n_starts += largest(load(state, LIMIT, at) * load(state, LIMIT, at)) > 0
-    starts = starts[:n_starts]
     most, level, spent, crawling = 2 * WIDTH * n_starts + WIDTH, 0.0, 0.0, False
     for attempt in range(MOST_ROUNDS):
         if (
@@ -224,7 +236,7 @@ def solve(kernel: Kernel, problem: Problem, tolerance: float) -> float:
                 continue
         taken, drift = _pairwise_steps(kernel.coarse, problem, starts, tolerance, most)
         level += _intercept(work, starts)
-        if drift < tolerance / 4:
+        if drift < tolerance / 4 and abs(level) < np.inf:
             return level
         spent += taken * (30 + 3 * n_starts)
         crawling = taken == most
@@ -234,7 +246,7 @@ def solve(kernel: Kernel, problem: Problem, tolerance: float) -> float:
 def solve_pairs(gram: np.ndarray, y: np.ndarray, C: float | np.ndarray) -> tuple[np.ndarray, ...]:
     """One-against-one duals (n_pairs, n) and intercepts (n_pairs,). `C` may be one for each row."""
     bounds = np.broadcast_to(np.asarray(C, dtype=np.float64), y.shape)
-    if gram.shape != (len(y), len(y)) or not 0 <= bounds.min() <= bounds.max() < np.inf:
+    if gram.shape != (len(y), len(y)) or not 0 < bounds.min() <= bounds.max() < np.inf:
         raise ValueError("The kernel needs a row and a column for each label, and C be positive.")
     pairs = class_pairs(int(y.max()) + 1)
     duals, intercepts = np.zeros((len(pairs), len(y))), np.zeros(len(pairs))

@@ -19,9 +19,11 @@ from bids_app.learning.search import Folds, inner_splits, score_shares, training
 from bids_app.learning.smo import Kernel, prepare, solve_pairs
 from bids_app.learning.voting import class_scores
 
-LINEAR_CS = tuple(2.0**power for power in range(-7, 4))
-RBF_CS = tuple(2.0**power for power in range(-1, 8))
-RBF_WIDTHS = tuple(2.0**power for power in range(-4, 3))  # gamma times the number of features
+# Below these grids every dual is at its limit: the direction stops changing, and the intercept
+# is no longer unique. LINEAR_CS and GAMMAS are divided by the number of features.
+LINEAR_CS = tuple(2.0**power for power in range(-1, 10))
+RBF_CS = tuple(2.0**power for power in range(1, 9))
+GAMMAS = tuple(2.0**power for power in range(-3, 3))
 SLOPES = (1e-3, 1e3)  # log-odds for one unit of the margin: from no information to certainty
 
 
@@ -80,8 +82,8 @@ class PairwiseSVC(ScoringLearner):
 class TunedSVC(PairwiseSVC):
     """`GridSearchCV` over `SVC(break_ties=True)`, for standardised features.
 
-    `Cs` defaults to 2^-7..2^3 for the linear kernel and 2^-1..2^7 for "rbf", and `gammas` to
-    2^-4..2^2 over the number of features. Ties go to the smallest C, then the smallest gamma.
+    With p features, `Cs` defaults to 2^-1..2^9 / p for the linear kernel. For "rbf" it defaults to
+    2^1..2^8, and `gammas` to 2^-3..2^2 / p. Ties go to the smallest C, then the smallest gamma.
     The linear model is `coef_` and `intercept_`. The RBF model holds its support vectors, which
     are rows of the training data.
     """
@@ -109,11 +111,23 @@ class TunedSVC(PairwiseSVC):
         if self.kernel not in ("linear", "rbf"):
             raise ValueError(f'kernel must be "linear" or "rbf", not {self.kernel!r}.')
         X, y = self._training_data(X, y)
-        default, fit = (
-            (LINEAR_CS, self._fit_linear) if self.kernel == "linear" else (RBF_CS, self._fit_rbf)
-        )
-        fit(X, y, np.unique(positive_numbers("Cs", default if self.Cs is None else self.Cs)))
+        grid = self.grid(X.shape[1])
+        if self.kernel == "linear":
+            self._fit_linear(X, y, grid["Cs"])
+        else:
+            self._fit_rbf(X, y, grid["Cs"], grid["gammas"])
         return self
+
+    def grid(self, n_features: int) -> dict[str, np.ndarray]:
+        """The ascending values that `fit` tries, by parameter, with the defaults filled in."""
+        defaults: dict[str, Any] = {"Cs": np.divide(LINEAR_CS, n_features)}
+        if self.kernel == "rbf":
+            defaults = {"Cs": RBF_CS, "gammas": np.divide(GAMMAS, n_features)}
+        given = {name: getattr(self, name) for name in defaults if getattr(self, name) is not None}
+        return {
+            name: np.unique(positive_numbers(name, values))
+            for name, values in (defaults | given).items()
+        }
 
     def _fit_linear(self, X: np.ndarray, y: np.ndarray, Cs: np.ndarray) -> None:
         mean = X.mean(axis=0)
@@ -124,10 +138,7 @@ class TunedSVC(PairwiseSVC):
         self.intercept_ -= self.coef_ @ mean
         self.best_params_ = {"Cs": float(C)}
 
-    def _fit_rbf(self, X: np.ndarray, y: np.ndarray, Cs: np.ndarray) -> None:
-        grid = np.divide(RBF_WIDTHS, X.shape[1]) if self.gammas is None else self.gammas
-        gammas = np.unique(positive_numbers("gammas", grid))
-
+    def _fit_rbf(self, X: np.ndarray, y: np.ndarray, Cs: np.ndarray, gammas: np.ndarray) -> None:
         def kernels(rows: np.ndarray) -> Iterator[tuple[int, Kernel]]:
             distances = _squared_distances(X[rows], X[rows])
             for rank, gamma in enumerate(gammas):
