@@ -23,7 +23,7 @@ from bids_app.features.binding import Key, Regions, binding_rows, mean_rows
 from bids_app.features.tracers import Tracer
 from bids_app.features.uptake_anatomy import align, box_round
 from bids_app.features.uptake_maps import fill_missing
-from bids_app.features.uptake_placement import place
+from bids_app.features.uptake_placement import Placement, place
 from bids_app.imaging.affine import centre_of_mass
 from bids_app.imaging.field_of_view import Head, find_head
 from bids_app.imaging.resampling import resample, sharpen, smooth
@@ -88,7 +88,7 @@ def measure(source: Source[NuclearScan], context: Context) -> list[Extraction]:
         result,
         quality={"fit": fit.score, "coverage": coverage, "size": float(np.cbrt(fit.zooms.prod()))},
         overlays=[_overlay("the template's", imax, reference.regions(grid), _brain_outline())],
-        failure=placement.failure or _reference_failure(imax, scan.tracer),
+        failure=_failure(placement, imax, scan.tracer),
     )
     if result.failure:
         return [result]
@@ -177,18 +177,25 @@ def _peak(placed: Image) -> tuple[float, float]:
     return peak if peak > 0 else 1.0, len(values) / len(inside)
 
 
-def _reference_failure(imax: Image, tracer: Tracer) -> str | None:
-    if tracer.reference and _packaged_regions().is_near_zero(imax, tracer.reference):
-        return f"Uptake in the reference region ({tracer.reference}) is near zero, {NEAR_ZERO}"
-    return None
+def _failure(placement: Placement, imax: Image, tracer: Tracer) -> str | None:
+    """A binding-potential map has no outline, so its fit often fails too: name both causes."""
+    regions, cause = _packaged_regions(), placement.failure
+    if tracer.reference and regions.is_near_zero(imax, tracer.reference):
+        zero = f"Uptake in the reference region ({tracer.reference}) is near zero, {NEAR_ZERO}"
+        return f"{cause} {zero}" if cause else zero
+    if not cause and np.isnan(regions.measure(imax)[0]["striatum", "both"]):
+        return (
+            "Most of a striatum lies outside the scan, so its peak uptake is unknown. Reconstruct "
+            "the whole field of view."
+        )
+    return cause
 
 
 def _overlay(whose: str, image: Image, atlas: Atlas, brain: Array) -> Overlay:
     caudate = atlas.mask("caudate")
     putamen = atlas.mask("putamen", *reference.parts("putamen"))
     outlines = np.select([caudate, putamen, brain], [2, 3, 1]).astype(np.uint8)
-    right = atlas.mask("putamen", *reference.parts("putamen"), hemisphere="R")
-    x, y, z = centre_of_mass(Image(right.astype(np.float32), image.affine)).tolist()
+    x, y, z = centre_of_mass(Image(putamen.astype(np.float32), image.affine)).tolist()
     caption = f"Uptake under {whose} brain, caudate and putamen"
     return Overlay(caption, image, Image(outlines, image.affine), (x, y, z + 3), "magma")
 

@@ -131,6 +131,11 @@ def test_a_wrong_orientation_is_refused(plain, spoil):
     assert not found.maps
 
 
+def test_a_scan_that_misses_the_striatum_is_refused():
+    scan = acquire(phantom(), matrix=np.eye(4), cut=(80, 0))
+    assert "striatum lies outside" in measure_scan(scan.image)[0].failure
+
+
 @pytest.mark.parametrize("zoom", [0.6, 1.4])
 def test_a_wrong_voxel_size_is_refused(plain, zoom):
     image = Image(plain.image.data, np.diag([zoom] * 3 + [1]) @ plain.image.affine)
