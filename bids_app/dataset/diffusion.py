@@ -93,7 +93,7 @@ def _is_standard(file: File) -> bool:
 
 def _map_source(maps: dict[str, File]) -> Found:
     fa = maps["fa"]
-    method = {}
+    method = {"maps": "warped" if _is_standard(fa) else "native"}
     if fa.suffix == "dwimap":
         tool = "qsirecon"
         method["model"] = "dki" if fa.entities["model"].lower() == "dki" else "tensor"

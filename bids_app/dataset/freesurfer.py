@@ -55,10 +55,12 @@ _COLUMNS = _column_names()
 def recognise_column(name: str) -> tuple[str, str, str] | None:
     """The (region, hemisphere, "volume") that a column of these tools' tables holds, if any.
 
-    Multiply its values by `column_factor(name)`.
+    Multiply its values by `column_factor(name)`. No tool writes "pons" or "left_putamen", so
+    such a column is the user's own, and may be any measure.
     """
     key = _COLUMNS.get(re.sub(r"[\s_.*-]", "", name.lower()))
-    return (*key, "volume") if key else None
+    is_plain = re.fullmatch(r"[a-z0-9_]+", name) and not name.endswith("_volume")
+    return (*key, "volume") if key and (key == INTRACRANIAL or not is_plain) else None
 
 
 def column_factor(name: str) -> float:
@@ -109,7 +111,8 @@ def read_brainstem(path: Path) -> Volumes:
         if region := _BRAINSTEM.get(name.lower()):
             if region in volumes:
                 raise _damaged(path, f"line {number} repeats {name}")
-            volumes[region] = parse_volume(value, path, f"line {number}") * column_factor(name)
+            volume = parse_volume(value, path, f"line {number}")
+            volumes[region] = volume * column_factor(name.upper())
     if missing := [name for name, region in _BRAINSTEM.items() if region not in volumes]:
         raise _damaged(path, f"it has no line for {listing(missing)}")
     return volumes

@@ -174,7 +174,8 @@ def _smriprep_sources(files: list[File]) -> Iterator[tuple[File, Source[Segmenta
         for file in files:
             native = "space" not in file.entities and file.path.parent.name == "anat"
             is_labels = file.is_image and file.suffix == "dseg" and native
-            if is_labels and file.entities.get("desc") == desc and not synthseg.made(file):
+            by_synthseg = synthseg.made(file) or "qsiprep" in file.dataset.lower()
+            if is_labels and file.entities.get("desc") == desc and not by_synthseg:
                 best[file.root, *scan_entities(file.entities).items()] = file
     for file in best.values():
         entities = {**scan_entities(file.entities), "desc": "smriprep"}

@@ -108,5 +108,5 @@ def _overlays(fa: Image, md: Image, atlas: Atlas, regions: str) -> list[Overlay]
     md = Image(np.minimum(md.data, np.float32(3e-3)), md.affine)
     return [
         Overlay(f"FA under {regions}, through the putamen", fa, outlines, centre("putamen")),
-        Overlay(f"MD under {regions}, through the pons", md, outlines, centre("pons")),
+        Overlay(f"MD under {regions}, through the midbrain", md, outlines, centre("midbrain")),
     ]

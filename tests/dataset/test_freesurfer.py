@@ -77,6 +77,7 @@ def test_the_release_is_read(tmp_path, line, release):
         *((n, ("intracranial", "both")) for n in ("eTIV", "IntraCranialVol", "total intracranial")),
         ("EstimatedTotalIntraCranialVol", ("intracranial", "both")),
         *((n, None) for n in ("lh_precentral_thickness", "lh_insula_area", "lh_insula", "sTIV")),
+        *((n, None) for n in ("pons", "left_putamen")),
         *((n, None) for n in ("BrainSegVol-to-eTIV", "Whole_brainstem", "Left-Inf-Lat-Vent")),
     ],
 )

@@ -93,9 +93,9 @@ def test_a_turning_head_needs_its_directions_turned():
     centre, moves = phantom.centre_of(head), np.array([np.eye(4)] * 13)
     moves[2::2] = pose(centre, centre, (4, 0, 10))
     still, moving = (phantom.series(head, 4.0, 12, moves=m, snr=1000) for m in (None, moves))
-    truth, found = (fit_tensors(scan).maps["fa"].data for scan in (still, moving))
-    tracts = binary_erosion(truth > 0.38)
-    assert np.median(np.abs(found - truth)[tracts]) < 0.006
+    truth, found = (fit_tensors(scan).maps["fa"] for scan in (still, moving))
+    errors = np.abs(resample(found, truth.grid, order=0).data - truth.data)
+    assert np.nanmedian(errors[binary_erosion(truth.data > 0.38)]) < 0.004  # twice that, unturned
 
 
 def test_a_segmentation_adds_a_result_and_leaves_the_first_alone():
