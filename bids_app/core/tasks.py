@@ -12,6 +12,8 @@ from typing import Any
 from bids_app.core.errors import Exit, Refusal
 from bids_app.core.progress import track
 
+_WORKER_GROWTH_BYTES = 1_500_000_000
+
 
 @dataclass(frozen=True)
 class Task:
@@ -65,7 +67,7 @@ class Runner:
                 "backend": "loky",
                 "n_jobs": self.nprocs,
                 "inner_max_num_threads": 1,
-                "initializer": _follow_parent,
+                "initializer": _start_worker,
                 "initargs": (os.getpid(),),
             }
             return
@@ -90,8 +92,11 @@ def _execute(task: Task) -> None:
         task.function(task.output, *task.arguments)
 
 
-def _follow_parent(parent: int) -> None:
-    """End this worker when the command that started it is killed."""
+def _start_worker(parent: int) -> None:
+    """End this worker when the command that started it is killed, and not for filling caches."""
+    from joblib.externals.loky import process_executor
+
+    process_executor._MAX_MEMORY_LEAK_SIZE = _WORKER_GROWTH_BYTES
 
     def watch() -> None:
         while os.getppid() == parent:

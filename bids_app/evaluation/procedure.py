@@ -90,6 +90,6 @@ class Procedure:
             name: getattr(estimator, f"{name}_")
             for step, estimator in estimators
             for name in step.part.reported
-            if hasattr(estimator, f"{name}_")
+            if getattr(estimator, f"{name}_", None) is not None
         }
         return {"settings": getattr(fitted.learner, "best_params_", {}), **found}

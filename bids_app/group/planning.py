@@ -199,7 +199,7 @@ def absent_labels(contrast: Contrast, labels: list[str]) -> list[str]:
 
 
 def _without_absent(contrast: Contrast, labels: list[str]) -> Contrast:
-    """With no MSA in the cohort, "PD:MSA+PSP" is "PD:PSP": a model must not claim to know MSA."""
+    """With no MSA in the cohort, "PD:MSA+PSP" is "PD:PSP": no model may claim to know MSA."""
     absent = absent_labels(contrast, labels)
     return Contrast(
         tuple(tuple(n for n in pool if n not in absent) or pool for pool in contrast.pools)

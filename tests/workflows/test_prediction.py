@@ -23,7 +23,8 @@ from tests.studies import (
     write,
 )
 
-ONE = 'validation.repeats = 2\n[[variants]]\nfeatures = "volumes"\nprepare = "controls"\nlearner = "logistic"\n'
+ONE = """validation.repeats = 2
+variants = {features = "volumes", prepare = "controls", learner = "logistic"}"""
 CHANNELS = ("anat", "spect-FPCIT")
 P = ["p_PD", "p_PSP"]
 

@@ -1,0 +1,201 @@
+"""`group` through the command line, beside peers, on made-up features of the papers' sizes.
+
+Peers that would take hours run a stated part of the job, and their time is multiplied up.
+"""
+
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+from sklearn.model_selection import StratifiedKFold
+from sklearn.svm import SVC
+
+from bids_app.dataset.images import load_image
+from bids_app.evaluation import voxels
+from bids_app.learning.multiple_kernel import CS, simplex_grid
+from tests import studies
+from tests.benchmarks.commands import timed
+from tests.benchmarks.timing import cpu_seconds, main
+from tests.learning.peers import multiple_kernel_loop
+
+PLANTED = {"MSA-P": ("aal_putamen", "aal_caudate"), "PSP": ("aal_putamen", "aal_thalamus")}
+SHAPE = {"PSP": ("midbrain",), "MSA-P": ("putamen",), "MSA-C": ("pons",)}
+ONLY = 'analyses = []\nvariants = {{features = "{}", prepare = "{}", learner = "{}"}}\n'
+
+
+def roster(scale, **sizes):
+    return studies.people({name.replace("_", "-"): n * scale for name, n in sizes.items()}, seed=31)
+
+
+def segovia(folder, scale):
+    people = roster(scale, PD=39, MSA_P=24, PSP=24)
+    start = studies.image_study(folder, people, ["imax"], PLANTED, effect=0.25, seed=31)
+    size, binary = f"{len(people)} people", ("--contrast", "PD:MSA+PSP")
+    paths = sorted(folder.glob("out/sub-*/pet/*.nii.gz"))
+    y = (people.diagnosis != "PD").to_numpy(int)
+
+    whole = studies.recipe(folder, "segovia2017", ONLY.format("pet-brain", "", "svm"))
+    row = timed(
+        "whole-brain SVM from images, with report", size, *start, "--recipe", whole, *binary
+    )
+    row.peer, row.peer_seconds = (
+        "nilearn Decoder, from 1 of 11 fits",
+        11 * cpu_seconds(decoder, paths, y)[1],
+    )
+    yield row
+
+    count = 1000 if scale == 1 else 0
+    primary = studies.recipe(folder, "segovia2017", ONLY.format("pet-regions", "top5", "mkl"))
+    row = timed(
+        f"segovia2017's primary variant, {count:,} permutations",
+        size,
+        *start,
+        "--recipe",
+        primary,
+        *binary,
+        "--permutations",
+        count,
+    )
+    share = 1 if scale == 1 else 126
+    row.peer = f"SVC loop, from {11_340 // share:,} fits"
+    row.peer_seconds = svc_loop(paths, y, share) * share * (10 * (count + 1) + 1)
+    yield row
+    if scale == 1:
+        yield timed(
+            "segovia2017, every variant, no permutations",
+            size,
+            *start,
+            "--recipe",
+            "segovia2017",
+            "--permutations",
+            0,
+        )
+        yield timed(
+            "group, nothing to do", size, *start, "--recipe", "segovia2017", "--permutations", 0
+        )
+
+
+def decoder(paths, y):
+    """The same nine values of C and ten inner folds, on every brain voxel."""
+    import nibabel as nib
+    from nilearn.decoding import Decoder
+
+    grid = voxels.grid_of("imax")
+    mask = nib.Nifti1Image(voxels.region_mask("brain", grid).astype(np.uint8), grid.affine)
+    train = next(StratifiedKFold(10).split(y, y))[0]
+    inner = list(StratifiedKFold(10).split(train, y[train]))
+    model = Decoder(
+        "svc",
+        mask=mask,
+        cv=inner,
+        param_grid={"C": list(CS)},
+        screening_percentile=2,
+        scoring="accuracy",
+    )
+    with warnings.catch_warnings(action="ignore"):
+        model.fit([str(paths[row]) for row in train], y[train])
+
+
+def svc_loop(paths, y, share):
+    """CPU-seconds for one outer fold of shuffled labels, once the regions are chosen."""
+    regions = [
+        voxels.VoxelRegion("imax", f"aal_{r}").columns
+        for r in ("putamen", "caudate", "thalamus", "olfactory", "pallidum")
+    ]
+    X = np.array(
+        [voxels.to_vector(load_image(p), "imax")[np.concatenate(regions)] for p in paths], float
+    )
+    groups, y = (
+        np.repeat(range(5), list(map(len, regions))),
+        np.random.default_rng(0).permutation(y),
+    )
+    train, test = next(StratifiedKFold(10).split(X, y))
+    SVC().fit(X[:20, :2], np.arange(20) % 2)
+    return cpu_seconds(
+        multiple_kernel_loop, X[train], y[train], groups, X[test], simplex_grid(5, 0.1)[::share], CS
+    )[1]
+
+
+def chougar(folder, scale):
+    people = roster(scale, HC=94, PD=119, PSP=51, MSA_P=35, MSA_C=23)
+    people["cohort"] = np.where(np.arange(len(people)) % 9 < 5, "training", "replication")
+    start = studies.table_study(folder, people, effect=1.5, channels=("anat", "dwi"), seed=32)
+    start, size = (*start, "--test-cohort", "cohort=replication"), f"{len(people):,} people"
+    grid = 'variants = {{features = {}, prepare = ["controls", "patients"], learner = {}}}'
+    features, learners = ["volumes", "dti", "volumes+dti"], ["logistic", "linear_svm", "rbf_svm"]
+    if scale == 1:
+        quick = studies.recipe(folder, "chougar2020", grid.format(features, learners))
+        yield timed(
+            "chougar2020 but its forests: 8 contrasts x 18 variants x 50 splits",
+            size,
+            *start,
+            "--recipe",
+            quick,
+        )
+    else:
+        quick = studies.recipe(folder, "chougar2020", grid.format(features[:1], learners[:1]))
+        yield timed(
+            "chougar2020, logistic on volumes: 8 contrasts x 50 splits",
+            size,
+            *start,
+            "--recipe",
+            quick,
+        )
+
+
+def marquand(folder, scale):
+    people = roster(scale, HC=19, PD=14, PSP=17, MSA_P=12, MSA_C=7)
+    kinds = ["momentum", "jacobian", "modulated"]
+    start = studies.image_study(
+        folder, people, kinds[: 3 if scale == 1 else 1], SHAPE, 0.7, 33, "anat"
+    )
+    size = f"{len(people)} people"
+    if scale == 1:
+        yield timed("marquand2013, whole", size, *start, "--recipe", "marquand2013")
+    else:
+        primary = studies.recipe(folder, "marquand2013", ONLY.format("momentum-motor", "", "gp"))
+        yield timed(
+            "marquand2013's primary variant, one contrast",
+            size,
+            *start,
+            "--recipe",
+            primary,
+            "--contrast",
+            "PSP:PD:MSA",
+        )
+
+
+def multimodal(folder, scale):
+    people = roster(scale, HC=60, PD=100, PSP=60, MSA_P=45, MSA_C=35)
+    channels = ("anat", "dwi", "pet-DMFP", "spect-FPCIT")
+    start = studies.table_study(folder, people, effect=0.7, channels=channels, seed=34)
+    what = "every modality" if scale == 1 else "regional measures"
+    if scale == 1:
+        studies.image_study(folder, people, ["momentum"], SHAPE, 0.3, 34, "anat")
+    size = f"{len(people):,} people"
+    yield timed(
+        f"default group, {what}", size, *start, *(() if scale == 1 else ("--permutations", 0))
+    )
+    model = folder / "out/group/multimodal/PD-vs-MSA-vs-PSP/model"
+    yield timed(
+        "--model, one patient's page",
+        size,
+        *start,
+        "--model",
+        model,
+        "--participant-label",
+        "p0100",
+    )
+
+
+def run(scale=1):
+    rows = []
+    for study in (multimodal, chougar, marquand, segovia):
+        with tempfile.TemporaryDirectory() as folder:
+            rows += study(Path(folder), scale)
+    return rows
+
+
+if __name__ == "__main__":
+    main(run)
