@@ -111,7 +111,7 @@ class NoveltyDetector(AllowsGaps, OutlierMixin, BaseEstimator):
 
     def _symmetric(self, measures: np.ndarray) -> np.ndarray:
         measures = np.ascontiguousarray(measures[:, self.judged_])
-        logged = np.maximum(measures, self.floors_)
+        logged = np.maximum(measures, 0) + self.floors_
         return np.log(logged, out=measures, where=self.floors_ > 0)
 
 
@@ -208,11 +208,11 @@ def _can_be_judged(values: np.ndarray) -> bool:
 
 
 def _log_floors(X: np.ndarray) -> np.ndarray:
-    """For a positive measure with a long upper tail, the least value to take the log of; else 0."""
-    lowest = np.nanmin(X, axis=0, initial=np.inf)
-    logged = np.log(np.maximum(X, 1e-300))
-    helps = (lowest > 0) & (np.abs(_skewness(logged)) + 0.2 < _skewness(X))
-    return np.where(helps, lowest / 100, 0.0)
+    """For a size with a long upper tail, what to add before taking its log; otherwise 0."""
+    floors = np.nanmedian(X, axis=0) / 10 if X.size else np.zeros(0)
+    logged = np.log(np.maximum(X + floors, 1e-300))
+    helps = ~(X < 0).any(axis=0) & (np.abs(_skewness(logged)) + 0.2 < _skewness(X))
+    return np.where(helps, floors, 0.0)
 
 
 def _skewness(X: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The multimodal classifier against the papers' learners, other designs and the known optimum.
 
-The design was chosen on seeds under 100. These start at 1,000. Scale 10 only times larger fits.
+The design was chosen on seeds under 2,000, where these start. Scale 10 only times larger fits.
 """
 
 import os
@@ -15,7 +15,7 @@ from tests.benchmarks import multimodal_tasks as tasks
 from tests.benchmarks.timing import Row, cpu_seconds, main
 from tests.feature_cohorts import World, balanced, calibration_error, optimal_set_size
 
-SEED = 1000
+SEED = 2000
 DRAWS = {30: 6, 100: 4, 300: 3}  # cohorts of each size from each kind of world
 
 
@@ -37,7 +37,7 @@ def run(scale=1):
             complementary(simulated[f"simulated {name}, 300"], name)
             for name in ("complementary", "diffuse", "five classes")
         ),
-        *(confidence(n) for n in DRAWS),
+        *(confidence(n, 4 * draws) for n, draws in DRAWS.items()),
         shuffled(),
         *(false_alarms(n) for n in (25, 100, 300)),
     ]
@@ -110,7 +110,7 @@ def complementary(trials, name):
     return Row("complementary signal", f"simulated {name}, 300", seconds, note=note)
 
 
-def confidence(n, draws=8):
+def confidence(n, draws):
     """Each kind of world's mean over cohorts, every one judged on 2,000 fresh cases."""
     found, seconds = cpu_seconds(
         lambda: np.array(
@@ -161,9 +161,10 @@ def false_alarms(n, draws=20):
     if data := os.environ.get("PARKDX_TEST_DATA"):
         table, people = tasks.abide(Path(data))
         orders = [np.random.default_rng(SEED + r).permutation(len(table)) for r in range(draws)]
-        sets["ABIDE"] = tasks.table_trials(
-            table, people.DX_GROUP.to_numpy(), [(o[:n], o[n:]) for o in orders]
-        )
+        splits, y = [(o[:n], o[n:]) for o in orders], people.DX_GROUP.to_numpy()
+        regions = table.loc[:, ~table.columns.str.contains("vessel|choroid|5th|hypo|Optic|CC_|CSF")]
+        sets["ABIDE, all columns"] = tasks.table_trials(table, y, splits)
+        sets["ABIDE, regions only"] = tasks.table_trials(regions, y, splits)
     rates, seconds = cpu_seconds(lambda: {name: np.mean([*map(rate, sets[name])]) for name in sets})
     return Row(
         "novelty false alarms",
