@@ -83,7 +83,7 @@ class TunedForest(Learner):
         return self.classes_[chosen]
 
     def _tree_shapes(self, n_columns: int) -> dict[tuple[int, int], Features]:
-        """Each distinct (features tried at a node, leaf size), and the `max_features` it is from."""
+        """Each distinct (features tried at a node, leaf size), with its `max_features`."""
         if not isinstance(self.max_features, list | tuple) or not self.max_features:
             raise ValueError(f"max_features must be a list of values, not {self.max_features!r}.")
         shapes: dict[tuple[int, int], Features] = {}

@@ -98,9 +98,8 @@ def search_kernels(kernels: Iterable[tuple[int, Kernel]], Cs: np.ndarray, trials
     best = Choice(0, 0, UNSCORED, progress.decisions[0])
     spare = np.empty(len(Cs))
     for rank, kernel in kernels:
-        allowed = (
-            np.where(np.arange(len(Cs)) < best.C + (rank < best.kernel), TIE, -TIE) + best.loss
-        )
+        allowed = np.full(len(Cs), best.loss - TIE)
+        allowed[: best.C + (rank < best.kernel)] = best.loss + TIE  # these would win a tie
         task = (kernel, problem, trials, progress, progress.easiness.argsort(kind="stable"), spare)
         spare[:] = allowed
         if best.loss < UNSCORED and not _spend(*task, ROUGH):
@@ -247,7 +246,7 @@ def _spend(
     spare: np.ndarray,
     tolerance: float,
 ) -> bool:
-    """Take each C's losses out of its `spare`, until that is overdrawn. Returns whether any is not."""
+    """Take each C's losses from its `spare` until it is overdrawn. True if any C survives."""
     alive = True
     for split in order:
         alive = False

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 from bids_app.core.compiled import jit
 
@@ -28,6 +28,7 @@ _INTS = ir.VectorType(_INT, WIDTH)
 # For functions that allocate nothing and are called only by compiled code. Counting references to
 # their arrays would cost as much as their work, and a Python entry point would double compilation.
 inner = partial(jit, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+intrinsic: Callable[..., Any] = extending.intrinsic  # its own hints count the hidden first argument
 
 
 def padded(n: int) -> int:
@@ -36,7 +37,7 @@ def padded(n: int) -> int:
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: type = np.float64) -> np.ndarray:
-    """Zeros whose last axis is padded and starts on a cache line: a load across two costs double."""
+    """Zeros whose last axis is padded and starts on a cache line, where loads are fastest."""
     shape = (*shape[:-1], padded(shape[-1]))
     memory: np.ndarray = np.zeros(prod(shape) + WIDTH, dtype)
     start = -memory.ctypes.data % 64 // memory.itemsize

@@ -121,10 +121,9 @@ def _refresh(matrix: np.ndarray, problem: Problem, starts: np.ndarray, level: fl
     for at in starts:
         decision = spread(matrix.dtype.type(0))
         for k in range(n_support):
-            row = np.uintp(support[k])
-            decision = decision + spread(matrix.dtype.type(state[DUAL, row])) * load(
-                matrix, row, at
-            )
+            source = np.uintp(support[k])
+            coefficient = spread(matrix.dtype.type(state[DUAL, source]))
+            decision = decision + coefficient * load(matrix, source, at)
         limit, dual = load(state, LIMIT, at), load(state, DUAL, at)
         residual = if_above(limit, zero, spread(1 - level), spread(-1 - level)) - widen(decision)
         store(state, EXACT_RESIDUAL, at, residual)

@@ -2,7 +2,7 @@
 
 One experiment is 10 outer folds, each with 126 weight sets x 9 Cs x 10 inner folds. At scale 1 the
 loop runs the first outer fold in full, which checks the answers, and its time is multiplied by 10.
-At larger scales it runs one weight set, and we run one outer fold.
+At larger scales it runs only the weight set that we chose, and we run one outer fold.
 """
 
 from unittest.mock import patch

@@ -22,11 +22,10 @@ TUNED = [
     TunedSVC("rbf", Cs=[2, 16, 128], gammas=[0.01, 0.05, 0.2]),
     TunedForest(n_estimators=[12, 5], max_features=["sqrt", 0.5], min_samples_leaf=[3, 1]),
 ]
+NAMES = ["logistic", "linear", "rbf", "forest"]
 ALL = [*TUNED, MultipleKernelSVC()]
-every_learner = pytest.mark.parametrize(
-    "learner", ALL, ids=["logistic", "linear", "rbf", "forest", "mk"]
-)
-every_tuned = pytest.mark.parametrize("learner", TUNED, ids=["logistic", "linear", "rbf", "forest"])
+every_learner = pytest.mark.parametrize("learner", ALL, ids=[*NAMES, "multiple-kernel"])
+every_tuned = pytest.mark.parametrize("learner", TUNED, ids=NAMES)
 
 
 @parametrize_with_checks(ALL)
