@@ -18,27 +18,32 @@ class Correction(Preparer):
     """One `CovariateAdjustment` for each channel's columns, and one for each block of voxels."""
 
     def fit(self, data: Data, training: Training) -> Self:
+        self.fit_transform(data, training)
+        return self
+
+    def fit_transform(self, data: Data, training: Training) -> Data:
+        """Training rows are corrected so that they scatter as much as new ones will."""
         references = np.setdiff1d(training.controls, training.rows)
         rows = np.concatenate([training.rows, references])
+        others = np.delete(np.arange(len(data.X)), rows)
         y = np.concatenate([training.y, np.full(len(references), -1)])
-        self.adjustments_ = [
-            CovariateAdjustment(bool(data.is_voxel[columns[0]]), "ignore").fit(
-                data.X[np.ix_(rows, columns)],
-                y,
-                covariates=data.covariates[rows],
-                scanner=data.scanners[channel][rows],
-                is_control=data.controls[rows],
+        X, self.adjustments_ = data.X.copy(), []
+        for channel, columns in _pieces(data):
+            adjustment = CovariateAdjustment(bool(data.is_voxel[columns[0]]), "ignore")
+            own = data.X[:, columns]
+            own[rows] = adjustment.fit_transform(
+                own[rows], y, is_control=data.controls[rows], **_nuisance(data, channel, rows)
             )
-            for channel, columns in _pieces(data)
-        ]
-        return self
+            if others.size:
+                own[others] = adjustment.transform(own[others], **_nuisance(data, channel, others))
+            X[:, columns] = own
+            self.adjustments_.append(adjustment)
+        return data.with_values(X)
 
     def transform(self, data: Data) -> Data:
         X = data.X.copy()
         for (channel, columns), adjustment in zip(_pieces(data), self.adjustments_, strict=True):
-            X[:, columns] = adjustment.transform(
-                X[:, columns], covariates=data.covariates, scanner=data.scanners[channel]
-            )
+            X[:, columns] = adjustment.transform(X[:, columns], **_nuisance(data, channel))
         return data.with_values(X)
 
     def adopt(self, controls: Data) -> None:
@@ -57,3 +62,7 @@ def _pieces(data: Data) -> Iterator[tuple[str, Array]]:
         piece = np.where(data.is_voxel[columns], data.groups[columns], -1)
         for number in np.unique(piece) if channel != PARTICIPANTS else ():
             yield channel, columns[piece == number]
+
+
+def _nuisance(data: Data, channel: str, rows: Array | slice = slice(None)) -> dict[str, Array]:
+    return {"covariates": data.covariates[rows], "scanner": data.scanners[channel][rows]}

@@ -30,6 +30,9 @@ class Preparer(BaseEstimator):
     def transform(self, data: Data) -> Data:
         raise NotImplementedError
 
+    def fit_transform(self, data: Data, training: Training) -> Data:
+        return self.fit(data, training).transform(data)
+
     def adopt(self, controls: Data) -> None:
         """Take in the scanners that training did not have, from their controls."""
 

@@ -63,12 +63,20 @@ class Procedure:
     def takes_gaps(self) -> bool:
         return any(step.part.takes_gaps for step in self.steps)
 
+    @property
+    def uses_controls(self) -> bool:
+        return any(step.part.uses_controls for step in self.steps)
+
+    @property
+    def needs_controls(self) -> bool:
+        return any(step.part.needs_controls for step in self.steps)
+
     def fit(self, data: Data, training: Training, seed: int) -> tuple[Fitted, Data]:
         """The fitted parts, and every row of `data` as they prepare it."""
         preparers = []
         for step in self.preparers:
-            preparers.append(step.build().fit(data, training))
-            data = preparers[-1].transform(data)
+            preparers.append(step.build())
+            data = preparers[-1].fit_transform(data, training)
         channels = list(data.scanners)
         learner = self.learner.build(
             random_state=seed,

@@ -195,7 +195,8 @@ def _overlay(whose: str, image: Image, atlas: Atlas, brain: Array) -> Overlay:
     caudate = atlas.mask("caudate")
     putamen = atlas.mask("putamen", *reference.parts("putamen"))
     outlines = np.select([caudate, putamen, brain], [2, 3, 1]).astype(np.uint8)
-    x, y, z = centre_of_mass(Image(putamen.astype(np.float32), image.affine)).tolist()
+    right = atlas.mask("putamen", *reference.parts("putamen"), hemisphere="R")
+    x, y, z = centre_of_mass(Image(right.astype(np.float32), image.affine)).tolist()
     caption = f"Uptake under {whose} brain, caudate and putamen"
     return Overlay(caption, image, Image(outlines, image.affine), (x, y, z + 3), "magma")
 

@@ -28,7 +28,7 @@ def left_out(found: Gathered, result: RecipeResult) -> dict[str, str]:
         if name in found.left_out:
             reasons[name] = found.left_out[name]
         elif not person.label:
-            reasons[name] = "no label: left out of training, and predicted where possible"
+            reasons[name] = "no label, so predicted where possible"
         elif not any(contrast.codes([person.label])[0] >= 0 for contrast in contrasts):
             is_reference = person.is_control and person.is_tested and name in present
             reasons[name] = f"{person.label} is in no contrast that was run" + is_reference * (

@@ -17,7 +17,7 @@ from bids_app.recipes.features import select_blocks
 from bids_app.recipes.schema import FeatureSet, Recipe
 from bids_app.reports.verdicts import cautions, set_performance
 
-_WATCHED = ("volume", "fa", "md", "sbr", "mean")
+_IN_TISSUE = ("fa", "md", "sbr", "mean")
 
 
 def build_model(
@@ -41,7 +41,7 @@ def build_model(
         guard,
         plan.procedure.takes_gaps,
         any(step.part.takes_gaps for step in plan.procedure.preparers),
-        any(step.part.uses_controls for step in plan.procedure.steps),
+        plan.procedure.uses_controls,
         {c: sorted(set(cohort.scanner(c)[plan.rows].tolist()) - {""}) for c in channels},
         {name: source for name, source in assembly.sources.items() if name in names},
         assembly.methods,
@@ -54,9 +54,12 @@ def build_model(
 def _guard(cohort: Cohort, plan: Experiment, channels: list[str]) -> Guard | None:
     """It watches the main regional measures of every channel in use, and any table's columns."""
     members = np.array(plan.members)
-    regional = FeatureSet(tuple(channels), _WATCHED, per_intracranial=True, several_tracers=True)
+    regional = [
+        FeatureSet(tuple(channels), ("volume",), per_intracranial=True),
+        FeatureSet(tuple(channels), _IN_TISSUE, without=("*_ventricle",)),
+    ]
     blocks: tuple[Block, ...] = (
-        *(b for b in select_blocks([regional], cohort, members) if b.channel != TABLE),
+        *(b for b in select_blocks(regional, cohort, members) if b.channel != TABLE),
         *(b for b in plan.blocks if b.channel == TABLE),
     )
     controls = np.flatnonzero(cohort.controls & ~cohort.tested)

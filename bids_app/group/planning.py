@@ -100,16 +100,15 @@ class Planner:
                 f"{name}: voxels of {len(members):,} people, past the limit of {MAX_WITH_VOXELS:,}."
             )
         controls = np.flatnonzero(cohort.controls & ~cohort.tested & has_any)
-        if any(step.part.needs_controls for step in procedure.steps):
+        if procedure.needs_controls:
             _check_controls(cohort, blocks, members, controls)
-        uses_controls = any(step.part.uses_controls for step in procedure.steps)
         experiment = Experiment(
             self.contrast,
             tuple(block for block in blocks if block.present(cohort)[members].any()),
             procedure,
             self.recipe.validation,
             tuple(members.tolist()),
-            tuple(np.setdiff1d(controls, members).tolist()) if uses_controls else (),
+            tuple(np.setdiff1d(controls, members).tolist()) if procedure.uses_controls else (),
             self._covariates(members),
             self.seed,
         )
@@ -118,12 +117,12 @@ class Planner:
 
     def _references(self, plan: Experiment) -> Array:
         """The controls who, in a test cohort, would serve as reference and so are not scored."""
-        parts, cohort = [step.part for step in plan.procedure.steps], self.cohort
-        if any(part.needs_controls for part in parts):
+        cohort = self.cohort
+        if plan.procedure.needs_controls:
             return cohort.controls
         scanners = [cohort.scanner(block.channel) for block in plan.blocks]
         unseen = np.any([~np.isin(names, [*names[plan.rows], ""]) for names in scanners], axis=0)
-        return cohort.controls & unseen & any(part.uses_controls for part in parts)
+        return cohort.controls & unseen & plan.procedure.uses_controls
 
     def _covariates(self, members: Array) -> tuple[str, ...]:
         columns = {AGE: AGE, SEX: self.cohort.sex_column(members), HEAD_SIZE: HEAD_SIZE}

@@ -136,7 +136,7 @@ def _notes(result: ContrastResult, planner: Planner) -> Iterator[str]:
     yield from absent_features(planner.recipe.feature_sets, cohort, planner.candidates)
     for what in sorted(planner.targets):
         yield f"The classes follow from {what}, so it is neither a feature nor corrected for."
-    if any(step.part.needs_controls for step in plan.procedure.steps):
+    if plan.procedure.needs_controls:
         controls = plan.rows[cohort.controls[plan.rows]]
         for channel in sorted({block.channel for block in plan.blocks} - {PARTICIPANTS}):
             counts = Counter(filter(None, cohort.scanner(channel)[controls].tolist()))

@@ -89,7 +89,9 @@ def _measure(
         check_scan(scan, clashes)
         offer = _nearest(offers, scan, person, run)
         context = Context(offer.load if offer else None, user_atlas(options.atlas))
-        extractions: list[Extraction] = scan.measure(scan.source, context)
+        extractions = [
+            _naming(found, context.atlas) for found in scan.measure(scan.source, context)
+        ]
     except Exception as error:
         expected = isinstance(error, Refusal)
         if not expected:
@@ -103,6 +105,14 @@ def _measure(
     ]
     record = new_record(scan, person, offer.files if offer else ())
     return save_results(record, extractions, run.output_dir), True
+
+
+def _naming(found: Extraction, atlas: Atlas | None) -> Extraction:
+    """The user's atlas is part of the method of whatever was measured in it."""
+    regions = {region for region, _ in atlas.regions.values()} if atlas else set()
+    if atlas and any(row.region in regions for row in found.measures):
+        return replace(found, method={**found.method, "atlas": atlas.name})
+    return found
 
 
 def check_scan(scan: Scan, clashes: list[Scan]) -> None:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from bids_app.core.errors import Exit, Refusal
+from bids_app.core.errors import Exit, Refusal, listing
 from bids_app.core.progress import say
 from bids_app.core.selection import is_selected
 from bids_app.core.settings import ParticipantOptions, Run
 from bids_app.dataset.layout import Person
+from bids_app.features.tracers import identify, is_known
 from bids_app.participant.modalities import Scan, find_scans, rivals
 from bids_app.participant.person import check_scan, user_atlas
 
@@ -14,6 +15,7 @@ from bids_app.participant.person import check_scan, user_atlas
 def survey(people: list[Person], run: Run, options: ParticipantOptions, alone: bool) -> Exit:
     """List every problem and, in a dry run, every scan. `alone`: nobody is finished already."""
     user_atlas(options.atlas)
+    _check_windows(people, options)
     found = problems = 0
     for person in people:
         entries = list(_entries(person, run, options))
@@ -35,6 +37,22 @@ def survey(people: list[Person], run: Run, options: ParticipantOptions, alone: b
     if run.dry_run:
         print(f"Participants: {len(people)}. Scans: {found}. Problems: {problems}.")
     return Exit.BAD_DATA if problems else Exit.OK
+
+
+def _check_windows(people: list[Person], options: ParticipantOptions) -> None:
+    """A misspelt tracer would otherwise leave its scans with the default window."""
+    strange = {identify(name).name for name in options.pet_windows if not is_known(identify(name))}
+    if strange:
+        named = (
+            scan.source.entities.get("trc", "") for p in people for scan in find_scans(p, options)
+        )
+        found = {identify(name).name for name in named if name}
+        if found and (absent := strange - found):
+            raise Refusal(
+                f"--pet-window {listing(sorted(absent))}: not a tracer that parkdx knows, nor one "
+                f"of these scans' ({listing(sorted(found))}). Check its spelling.",
+                Exit.USAGE,
+            )
 
 
 def _entries(

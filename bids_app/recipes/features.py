@@ -106,6 +106,7 @@ def _is_chosen(feature: Feature, chosen: FeatureSet) -> bool:
     else:
         in_region = not _matches(feature.region, ("aal_*", "intracranial"))
     in_measure = _matches(feature.measure, chosen.measures or ("*",))
+    in_region = in_region and not _matches(feature.region, chosen.without)
     return in_region and in_measure and feature.hemisphere in chosen.hemispheres
 
 

@@ -25,6 +25,7 @@ class FeatureSet:
     channels: tuple[str, ...] = ()
     measures: tuple[str, ...] = ()
     regions: tuple[str, ...] = ()
+    without: tuple[str, ...] = ()
     hemispheres: tuple[str, ...] = ("both",)
     columns: tuple[str, ...] = ()
     per_intracranial: bool = False

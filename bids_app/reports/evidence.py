@@ -1,5 +1,6 @@
 """The tables and pictures that stand behind each answer on the cohort's page."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -85,8 +86,12 @@ def _figures(recipe: Recipe, result: ContrastResult, cohort: Cohort) -> Iterator
             "The whole procedure, refitted on shuffled labels.",
         )
     for title, image in list(primary.weights.maps.items() if primary.weights else ())[:_MOST_MAPS]:
-        favours = f" Red favours {title.partition(' against ')[0]}." * (" against " in title)
-        yield draw_map(image), f"Final model, {words(title)}, scaled to the largest.{favours}"
+        first, signed, _ = title.partition(" against ")
+        caption = f"Final model, {words(title)}, scaled to the largest."
+        yield (
+            draw_map(image, signed=bool(signed)),
+            caption + f" Red favours {first}." * bool(signed),
+        )
 
 
 def _chosen_columns(trial: Trial, cohort: Cohort) -> list[tuple[str, str]]:
@@ -130,7 +135,7 @@ def _by_site(trial: Trial, cohort: Cohort) -> pd.DataFrame:
     }.items():
         scores = score(made.true[own], made.probabilities[own], plan.contrast.classes)
         rates = percent(scores["balanced_accuracy"]), percent(scores["accuracy"])
-        rows.append((site, int(own.sum()), *rates, scores["auc"]))
+        rows.append((site, int(own.sum()), *rates, f"{scores['auc']:.2f}".replace("nan", "n/a")))
     return pd.DataFrame(rows, columns=["Held-out site", "n", *_SCORES.values()])
 
 
@@ -143,7 +148,10 @@ def _confusion(trial: Trial) -> pd.DataFrame:
 
 def _choices(trial: Trial) -> dict[str, pd.DataFrame]:
     folds = len(trial.predictions["cv"].findings)
-    chosen = [(words(name), f"{n} of {folds}") for name, n in trial.times_chosen().items()]
+    chosen = [
+        (words(name.removesuffix(" imax")), f"{n} of {folds}")
+        for name, n in trial.times_chosen().items()
+    ]
     rows = [row for row in (trial.weights.rows if trial.weights else ()) if row[0] == "block share"]
     shares = [
         (f"{c} {words(r)} {f}", percent(w))
@@ -192,7 +200,9 @@ def across_contrasts(recipe: Recipe, result: RecipeResult) -> dict[str, pd.DataF
 
 def _feature_title(label: str) -> str:
     short = label.replace(" / anat_intracranial_both_volume", "").replace("_both_", " ")
-    return words(short.replace("anat_", "").replace("dwi_", ""))
+    return words(
+        re.sub(r"^sex (\S+) (\S+)$", r"sex (\2 against \1)", re.sub("anat_|dwi_", "", short))
+    )
 
 
 def t_maps(result: RecipeResult) -> list[tuple[str, str]]:

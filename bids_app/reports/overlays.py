@@ -3,7 +3,7 @@
 import numpy as np
 
 from bids_app.core.extraction import Overlay
-from bids_app.core.images import Array
+from bids_app.core.images import Array, Image
 from bids_app.reports.slices import View, colour, side_by_side
 
 _OUTLINE = (70, 220, 255)
@@ -12,13 +12,12 @@ _MISSING = (45, 50, 70)
 
 def draw_overlay(overlay: Overlay) -> bytes:
     """A JPEG of two axial slices, a coronal and a sagittal one."""
-    x, y, z = overlay.centre
-    middle = y - 14  # deep structures lie in front of the brain's middle
+    (x, y, z), (mid_x, mid_y, mid_z) = overlay.centre, _middle(overlay.image)
     views = [
-        View(0, 1, (x, middle, z)),
-        View(0, 1, (x, middle, z - 28)),
-        View(0, 2, (x, y, z)),
-        View(1, 2, (x, middle, z)),
+        View(0, 1, (mid_x, mid_y, z)),
+        View(0, 1, (mid_x, mid_y, z - 20)),
+        View(0, 2, (mid_x, y, mid_z)),
+        View(1, 2, (x, mid_y, mid_z)),
     ]
     slices = [view.cut(overlay.image, order=1) for view in views]
     seen = np.concatenate([values[np.isfinite(values)] for values in slices] + [np.zeros(1)])
@@ -31,6 +30,14 @@ def draw_overlay(overlay: Overlay) -> bytes:
             pixels[_edges(np.nan_to_num(view.cut(overlay.outlines, order=0)))] = _OUTLINE
         panels.append(pixels)
     return side_by_side(panels, views, [])
+
+
+def _middle(image: Image) -> tuple[float, ...]:
+    """The centre of the box round the image's brighter half, on which each view is centred."""
+    coarse = np.nan_to_num(image.data[::3, ::3, ::3])
+    voxels = 3 * np.argwhere(coarse >= coarse.mean())
+    ends = np.quantile(voxels, [0.005, 0.995], axis=0)
+    return tuple(image.affine[:3] @ [*ends.mean(axis=0), 1])
 
 
 def _edges(labels: Array) -> Array:

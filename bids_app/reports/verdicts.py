@@ -53,6 +53,11 @@ def cautions(result: ContrastResult) -> list[str]:
             f"Confounds rival the images. Balanced accuracy is {percent(value)} from the images, "
             f"and from {', from '.join(rivals)}. The model may have learned these instead."
         )
+    if (
+        any(name.startswith("the scanner") for name in rivals)
+        and result.primary.experiment.procedure.uses_controls
+    ):
+        found[-1] += " Correcting for the scanner can also remove a real effect that goes with it."
     if low <= chance:
         found.append(
             f"Little can be told from these data: balanced accuracy is {percent(value)}, and its "

@@ -18,7 +18,7 @@ from bids_app.simulation.patterns import PATTERNS
 from bids_app.simulation.people import MODALITIES, UNLABELLED, Person, draw_people
 from bids_app.simulation.scans import Scan, write_scan
 
-SIZES = {"HC": 10, "PD": 8, "MSA-P": 4, "MSA-C": 4, "PSP": 7, UNLABELLED: 3}
+SIZES = {"HC": 10, "PD": 10, "MSA-P": 5, "MSA-C": 5, "PSP": 10, UNLABELLED: 3}
 SPACING = {"pet": 3.5, "spect": 4.0, "anat": 2.7, "dwi": 4.0}
 _COLUMNS = {
     "diagnosis": {"Description": "Simulated diagnosis; n/a for people to be predicted"},

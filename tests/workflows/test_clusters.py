@@ -1,0 +1,87 @@
+"""Many jobs in one folder, kills, and a Dask cluster on loopback."""
+
+import subprocess
+import threading
+import time
+
+import psutil
+from distributed import LocalCluster
+
+from tests.benchmarks.commands import command
+from tests.studies import parkdx, snapshot, table_study
+from tests.workflows.test_participants import stats_study
+
+GROUP = ("--contrast", "PD:PSP", "--permutations", 99)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def permutations(output):
+    return {path: path.stat().st_mtime_ns for path in output.glob(".work/results/permute-*")}
+
+
+def test_concurrent_jobs_write_the_files_of_a_serial_run(tmp_path):
+    bids, output, level = stats_study(tmp_path, 6)
+    jobs = [
+        subprocess.Popen(command(bids, output, level, "--participant-label", f"p{n:04d}"))
+        for n in range(6)
+    ]
+    assert [job.wait() for job in jobs] == [0] * 6
+    assert parkdx(bids, tmp_path / "serial", level) == 0
+    assert snapshot(output) == snapshot(tmp_path / "serial")
+
+
+def test_a_killed_run_takes_its_workers_with_it_and_resumes(tmp_path):
+    bids, output, *rest = table_study(tmp_path)
+    assert parkdx(bids, tmp_path / "calm", *rest, *GROUP) == 0
+    process = psutil.Popen(command(bids, output, *rest, *GROUP, "--nprocs", 2))
+    wait_for(lambda: permutations(output))
+    workers = process.children(recursive=True)
+    process.kill()
+    process.wait()
+    wait_for(
+        lambda: not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers)
+    )
+    finished = permutations(output)
+    assert not (output / "group.html").exists()
+    assert parkdx(bids, output, *rest, *GROUP) == 0
+    assert finished.items() < permutations(output).items()
+    assert snapshot(output) == snapshot(tmp_path / "calm")
+
+
+def test_a_cluster_that_loses_a_worker_gives_the_local_numbers(tmp_path):
+    bids, output, *rest = table_study(tmp_path)
+    stats = stats_study(tmp_path / "stats")[0]
+    assert parkdx(bids, tmp_path / "local", *rest, *GROUP) == 0
+    assert parkdx(stats, tmp_path / "stats/local", "participant") == 0
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+    }
+    with LocalCluster(**options) as cluster:
+        address, victim = (
+            ("--scheduler", cluster.scheduler_address),
+            psutil.Process(cluster.workers[0].pid),
+        )
+        assert parkdx(stats, tmp_path / "stats/out", "participant", *address) == 0
+        done_at_kill = []
+
+        def kill_half_way():
+            wait_for(lambda: len(permutations(output)) >= 3)
+            victim.kill()
+            done_at_kill.append(len(permutations(output)))
+
+        killer = threading.Thread(target=kill_half_way)
+        killer.start()
+        assert parkdx(bids, output, *rest, *GROUP, *address) == 0
+        killer.join()
+    assert done_at_kill[0] < len(permutations(output))
+    assert snapshot(output) == snapshot(tmp_path / "local")
+    assert snapshot(tmp_path / "stats/out") == snapshot(tmp_path / "stats/local")
