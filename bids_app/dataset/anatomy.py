@@ -1,6 +1,7 @@
 """Find a person's T1w scans, and the tissue maps that another tool made of them."""
 
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from bids_app.dataset.tissue_maps import TissueMaps, acquisition, find_tissue_ma
 from bids_app.features.anatomy import Structural
 
 _NATIVE_SPACES = (None, "T1w", "ACPC")
-_T1W_CONTRAST = np.float32([0.7, 1.0, 0.3])
+_T1W_CONTRAST = np.array([0.7, 1.0, 0.3], np.float32)
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,6 @@ class _Scan:
             )
 
     def read(self) -> Structural:
-        self.check()
         image = load_image(self.image.path) if self.image else None
         if self.maps is None:
             assert image
@@ -118,14 +118,18 @@ def _source(scan: _Scan, person: Person) -> Source[Structural]:
     entities = {key: value.replace("-", "") for key, value in acquisition(main).items()}
     origin = RAW if is_raw else scan.maps.tool if scan.maps else main.dataset
     files = tuple(file.path for file in scan.files)
-    source = Source("anat", entities, origin, files, scan.read, scan.check)
-    try:
+    metadata = {}
+    with suppress(Refusal):  # `check` and `read` raise it again
         metadata = person.metadata(main)
-    except Refusal as error:
-        refusal = error
 
-        def refuse() -> Structural:
-            raise refusal
+    def check() -> None:
+        person.metadata(main)
+        scan.check()
 
-        return replace(source, read=refuse, check=refuse)
-    return replace(source, files=(*files, *person.inherited(main)), metadata=metadata)
+    def read() -> Structural:
+        check()
+        return scan.read()
+
+    return Source(
+        "anat", entities, origin, (*files, *person.inherited(main)), read, check, metadata
+    )

@@ -20,7 +20,7 @@ _TOOLS = (
     ("clinica", r"sub-.*_segm-([a-z]+)_probability", ("graymatter", "whitematter", "csf")),
 )
 _SCAN_KEYS = ("ses", "task", "acq", "ce", "rec", "run", "echo", "part", "chunk")
-_CAT12_CODES = np.float32([2, 3, 1])
+_CAT12_CODES = np.array([2, 3, 1], np.float32)
 
 
 def acquisition(file: File) -> dict[str, str]:

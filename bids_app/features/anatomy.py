@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 import numpy as np
 from nibabel.affines import apply_affine
 
-from bids_app import reference
 from bids_app.core.extraction import (
     SPACE,
     Anatomy,
@@ -18,7 +17,7 @@ from bids_app.core.extraction import (
 )
 from bids_app.core.images import Atlas, Grid, Image
 from bids_app.features import head_checks, shape, volumetry
-from bids_app.features.head_placement import brain_box, cropped, place_head, without_padding
+from bids_app.features.head_placement import brain_box, cropped, place_head, prepared
 from bids_app.features.head_warp import WarpedHead, warp_head
 from bids_app.features.native_maps import aligned_tissues, native_anatomy, uncropped
 from bids_app.features.volumes import _rows as volume_rows
@@ -70,9 +69,7 @@ def measure_structural(scan: Structural, atlas: Atlas | None = None) -> Extracti
         return Extraction(name, method, [], quality={"fit": 0}, overlays=[picture], failure=failure)
 
     box = brain_box(scan.image.grid, placement.matrix, margin=12)
-    image = cropped(scan.image, box)
-    image = Image(np.nan_to_num(image.data), image.affine)
-    image = image if placement.stripped else without_padding(image)
+    image = prepared(cropped(scan.image, box), placement)
     given = scan.tissues and resample(scan.tissues, image.grid, fill=0.0)
     head = warp_head(image, given, placement, spacing)
     anatomy = native_anatomy(head, image, given, name)
@@ -115,8 +112,8 @@ def _native_maps(anatomy: Anatomy, box: tuple[slice, ...], grid: Grid) -> dict[s
     labels = uncropped(anatomy.atlas.labels.data, box, grid)
     maps = {"regions": Map("desc-regions_dseg", labels, "The regions.", anatomy.atlas.regions)}
     for index, (kind, label) in enumerate({"grey": "GM", "white": "WM", "csf": "CSF"}.items()):
-        image = uncropped(anatomy.tissues.data[..., index], box, grid)
-        maps[kind] = Map(f"label-{label}_probseg", image, f"The probability of {label}.")
+        image = Image(anatomy.tissues.data[..., index], anatomy.tissues.affine)
+        maps[kind] = Map(f"label-{label}_probseg", image, f"The probability of {label}, cropped.")
     return maps
 
 
@@ -140,18 +137,15 @@ def _overlays(head: WarpedHead, scan: Image, anatomy: Anatomy) -> list[Overlay]:
     left, _, right = np.linalg.svd(head.placement.matrix[:3, :3])
     upright = head.placement.matrix.copy()
     upright[:3, :3] = left @ right
-    grid = reference.grid(head.warp.grid.spacing[0] / 1.5)
-    image = resample(scan, grid, upright, fill=0.0)
-    atlas = anatomy.atlas
-    deep = np.where(atlas.mask(*volumetry.CORTEX, "cerebral_white_matter"), 0, atlas.labels.data)
-    outlines = resample(Image(deep, scan.affine), grid, upright, order=0)
-    tissue = np.float32([1, 2, 0]) * (anatomy.tissues.data > 0.5)
-    classes = Image(tissue.sum(axis=-1).astype(np.uint8), scan.affine)
-    classes = resample(classes, grid, upright, order=0)
+    affine = np.linalg.inv(upright) @ scan.affine
+    atlas, tissues = anatomy.atlas, anatomy.tissues.data
+    deep = atlas.labels.data * ~atlas.mask(*volumetry.CORTEX, "cerebral_white_matter")
+    classes = (tissues[..., 0] > 0.5) + np.uint8(2) * (tissues[..., 1] > 0.5)
     to_picture = np.linalg.inv(upright) @ head.placement.matrix
     midbrain, striatum = (tuple(apply_affine(to_picture, p)) for p in (_MIDBRAIN, _STRIATUM))
+    image = Image(scan.data, affine)
     return [
-        Overlay("Regions through the midbrain", image, outlines, midbrain),
-        Overlay("Regions through the striatum", image, outlines, striatum),
-        Overlay("Grey and white matter", image, classes, striatum),
+        Overlay("Regions through the midbrain", image, Image(deep, affine), midbrain),
+        Overlay("Regions through the striatum", image, Image(deep, affine), striatum),
+        Overlay("Grey and white matter", image, Image(classes, affine), striatum),
     ]

@@ -7,6 +7,7 @@ from bids_app.features.volumetry import coverage
 ZOOM_LIMITS = (0.6, 1.2)
 LEAST_FIT = 0.6
 LEAST_COVERAGE = 0.75
+LEAST_AGREEMENT = 0.75
 _REMEDY = (
     "Check that it is a T1-weighted image of a whole brain, and that its header's orientation and "
     "voxel size are right: a scan that is upside down or back to front must be converted again."
@@ -40,6 +41,11 @@ def warp_failure(head: WarpedHead, scores: dict[str, float]) -> str | None:
         cause = "CSF, grey and white matter are not ordered from dark to bright."
     elif scores["fit"] < LEAST_FIT:
         cause = f"The template does not fit (score {scores['fit']:.2f}, under {LEAST_FIT})."
+    elif head.agreement < LEAST_AGREEMENT:
+        return (
+            f"The tissue maps do not match the scan (white matter overlap {head.agreement:.2f}). "
+            "Make them again from this scan, or remove them."
+        )
     elif not head.warp.is_regular:
         cause = "The warp folded."
     else:

@@ -1,9 +1,8 @@
 """The affine position of a T1w head, and a copy of the scan that is quick to sample there."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from itertools import product
-from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,15 @@ from nibabel.affines import apply_affine
 
 from bids_app import reference
 from bids_app.core.images import Array, Grid, Image
-from bids_app.imaging.affine import Basis, Prior, Pyramid, centre_of_mass, fit_affine, pose
+from bids_app.imaging.affine import (
+    AffineFit,
+    Basis,
+    Prior,
+    Pyramid,
+    centre_of_mass,
+    fit_affine,
+    pose,
+)
 from bids_app.imaging.resampling import coarsen, resample, smooth
 from bids_app.imaging.separable import gaussian, lanczos, regrid
 
@@ -55,21 +62,28 @@ def place_head(scan: Image) -> Placement:
     rivals = [(bases.head, Pyramid(without_padding(small)))]
     if np.count_nonzero(small.data > 0.15) * small.grid.voxel_volume < _LARGEST_BRAIN_MM3:
         rivals.append((bases.brain, outline))
-    middle = centre_of_mass(small)
-    placements = []
+    fits = []
     for (basis, detail), zoom in product(rivals, _ZOOMS):
-        starts = [
-            pose(bases.rim.centre, middle + np.array([0, 0, height]), (pitch, 0, 0), zoom)
-            for pitch, height in product(_PITCHES, _HEIGHTS if basis is bases.head else (0,))
-        ]
-        fit = fit_affine(
-            outline, basis, starts=starts, levels=(20, 12), parameters=6, keep=2
-        )
-        fit = fit_affine(detail, bases.rim, starts=[fit.matrix], levels=(9, 6), prior=_SIZE)
-        inside = fit_affine(detail, bases.interior, starts=[fit.matrix], levels=(6,), iterations=0)
-        placements.append((inside.evidence, Placement(fit.matrix, False, inside.score)))
-    _, best = max(placements, key=itemgetter(0))
-    return replace(best, stripped=_is_stripped(small, best.matrix))
+        heights = _HEIGHTS if basis is bases.head else _HEIGHTS[:1]
+        starts = _starts(bases.rim.centre, centre_of_mass(small), heights, zoom)
+        rigid = fit_affine(outline, basis, starts=starts, levels=(20, 12), parameters=6, keep=2)
+        fits.append(_refined(detail, rigid.matrix))
+    best = max(fits, key=lambda fit: fit.evidence)
+    return Placement(best.matrix, _is_stripped(small, best.matrix), best.score)
+
+
+def _starts(centre: Array, middle: Array, heights: tuple[float, ...], zoom: float) -> list[Array]:
+    """A neck and shoulders pull the scan's centre of mass below the brain's."""
+    return [
+        pose(centre, middle + np.array([0, 0, height]), (pitch, 0, 0), zoom)
+        for pitch, height in product(_PITCHES, heights)
+    ]
+
+
+def _refined(scan: Pyramid, start: Array) -> AffineFit:
+    """Twelve parameters fitted on the brain and its rim, and scored on the interior."""
+    fit = fit_affine(scan, _bases().rim, starts=[start], levels=(9, 6), prior=_SIZE)
+    return fit_affine(scan, _bases().interior, starts=[fit.matrix], levels=(6,), iterations=0)
 
 
 def _is_stripped(small: Image, matrix: Array) -> bool:
@@ -110,6 +124,13 @@ def _bases() -> _Bases:
     return _Bases(basis(head, 0.02), basis(brain, 0.02), basis(both, 0.3), basis(brain, 0.8))
 
 
+def prepared(scan: Image, placement: Placement) -> Image:
+    """Empty space is background round a stripped brain, and missing round a whole head."""
+    if placement.stripped:
+        return Image(np.nan_to_num(scan.data), scan.affine)
+    return without_padding(scan)
+
+
 def without_padding(scan: Image) -> Image:
     """Mark solid blocks of zeros as missing. Scattered zeros are dark bone or air."""
     empty = (scan.data == 0) | np.isnan(scan.data)
@@ -134,6 +155,11 @@ def cropped(image: Image, box: tuple[slice, ...]) -> Image:
     return Image(image.data[box], affine)
 
 
+def _soft_sinc(distance: Array) -> Array:
+    """Stops a little short of the finest detail that voxels can hold, which is mostly aliased."""
+    return lanczos(distance / 1.3)
+
+
 def band_limited(image: Image, resolution: float) -> Image:
     """A 3D image with no detail under `resolution` mm, in voxels two thirds of that size.
 
@@ -147,7 +173,7 @@ def band_limited(image: Image, resolution: float) -> Image:
     affine[:3, 3] = (steps - 1) / 2
     target = Grid(shape, source.affine @ affine)
     missing = np.isnan(image.data)
-    data = regrid(np.where(missing, 0, image.data), source, target, lanczos, resolution)
+    data = regrid(np.where(missing, 0, image.data), source, target, _soft_sinc, resolution)
     if missing.any():
         data[regrid(missing, source, target) > 0.3] = np.nan
     shift = np.eye(4)

@@ -16,10 +16,11 @@ from bids_app.imaging.segmentation import Mixture
 from bids_app.imaging.separable import gaussian, regrid
 from bids_app.imaging.shooting import Penalty, Warp
 
-PENALTY = Penalty(absolute=2e-5, membrane=0.05, bending=1.0)
-TISSUE_WEIGHT = 0.3
-INTENSITY_WEIGHT = 0.05
-RIM = 0.1
+# Without a firm absolute term, a rough velocity's geodesic swells the whole head.
+PENALTY = Penalty(absolute=3e-4, membrane=0.0, bending=1.5)
+TISSUE_WEIGHT = 0.03
+INTENSITY_WEIGHT = 0.15
+_BRIGHTEST = 1.3
 _PRIOR_FLOOR = np.array([0.01, 0.01, 0.01, 0.002, 0.002, 0.0], np.float32)
 
 
@@ -32,9 +33,9 @@ class Stage(NamedTuple):
 
 
 STAGES = (
-    Stage(3.0, 6.0, (32, 16, 8, 4, 2, 2)),
-    Stage(3.0, 3.0, (2, 1.5, 1, 1)),
-    Stage(1.5, 3.0, (1,) * 6),
+    Stage(3.0, 6.0, (8, 4, 2, 1, 1, 1)),
+    Stage(3.0, 3.0, (1, 0.6, 0.4, 0.3)),
+    Stage(1.5, 3.0, (0.25, 0.18, 0.18, 0.18, 0.18)),
 )
 
 
@@ -44,6 +45,7 @@ class WarpedHead:
 
     intensity: bias-corrected, with white matter near 1. tissues: (3, x, y, z) grey, white, CSF.
     fit: the mean local correlation with the template inside the brain.
+    agreement: the Dice overlap of the white matter in `tissues` with our own classification.
     """
 
     placement: Placement
@@ -52,6 +54,7 @@ class WarpedHead:
     intensity: Array
     tissues: Array
     fit: float
+    agreement: float
 
 
 def warp_head(scan: Image, given: Image | None, placement: Placement, spacing: float) -> WarpedHead:
@@ -81,13 +84,14 @@ def priors(spacing: float) -> Array:
 def _terms(voxels: float, knots: float, stripped: bool) -> tuple[Multinomial, LocalRegression]:
     grid, coarse = reference.grid(voxels), reference.grid(knots)
     template = reference.brain() if stripped else reference.head()
-    intensity = regrid(template.data, template.grid, grid, gaussian, voxels / 3)
+    intensity = regrid(template.data, template.grid, grid, gaussian, voxels / 2)
     intensity /= np.median(intensity[priors(voxels)[1] > 0.9])
     near = regrid(reference.intracranial(grid).data, grid, grid, gaussian, 4.0)
+    with_rim = (10 * near - 1).clip(0, 1)
     brain = np.moveaxis(reference.tissues(grid).data[..., :2], -1, 0).copy()
     return (
         Multinomial(brain, grid, coarse, TISSUE_WEIGHT),
-        LocalRegression(intensity, (near / RIM - 1).clip(0, 1), grid, coarse, INTENSITY_WEIGHT),
+        LocalRegression(intensity, with_rim, grid, coarse, INTENSITY_WEIGHT),
     )
 
 
@@ -114,7 +118,10 @@ class _View:
     def result(self, warp: Warp) -> WarpedHead:
         mixture, intensity, tissues = self._observe(warp)
         fit = self._terms[1].correlation(intensity, self._priors[0] + self._priors[1])
-        return WarpedHead(self._placement, warp, mixture, intensity, tissues, fit)
+        own = tissues if self._given is None else mixture.classify(intensity, self._priors)
+        white = np.stack([tissues[1], own[1]]) > 0.5
+        agreement = 2 * white.all(axis=0).sum() / max(white.sum(), 1)
+        return WarpedHead(self._placement, warp, mixture, intensity, tissues, fit, agreement)
 
     def _observe(self, warp: Warp) -> tuple[Mixture, Array, Array]:
         scan, *given = (self._pull(image, warp) for image in self._images)
@@ -122,7 +129,7 @@ class _View:
         iterations = 2 if self._mixture else 8
         mixture = segmentation.refit(start, scan, self._priors, self.grid, iterations)
         self._mixture = mixture
-        intensity = (scan / mixture.bias(self.grid)).clip(0, 1.3)
+        intensity = (scan / mixture.bias(self.grid)).clip(0, _BRIGHTEST)
         if given:
             return mixture, intensity, np.stack(given).clip(0, 1)
         return mixture, intensity, mixture.classify(intensity, self._priors)

@@ -42,7 +42,8 @@ def owners() -> Array:
 
 def _grown(labels: Array, seeds: Array, into: Array) -> Array:
     """`labels`, with those under `seeds` spread up to `REACH_MM` into `into`, one face a step."""
-    spread = labels * seeds
+    spread, into = labels * seeds, into.copy()
+    into[len(into) // 2] = False  # neither side crosses the midline
     for _ in range(REACH_MM):
         nearby = np.zeros_like(spread)
         for axis in range(3):
@@ -57,7 +58,7 @@ def regional_volumes(head: WarpedHead) -> Volumes:
     shares, seen = _shares(head)
     size = _sizes(head)
     totals = _by_owner(regrid(shares * size, head.warp.grid, _LABEL_GRID))
-    if not seen.all():
+    if coverage(head) < 1 - 1e-4:
         covered = _by_owner(regrid(shares * size * seen, head.warp.grid, _LABEL_GRID))
         totals[covered < LEAST_COVERAGE * totals] = np.nan
     volumes = {key: float(totals[label]) for label, key in reference.regions().regions.items()}
@@ -89,7 +90,8 @@ def midsagittal_areas(head: WarpedHead) -> dict[str, float]:
     grid, matrix = head.warp.grid, head.placement.matrix
     middle = grid.shape[0] // 2
     surface = head.warp.targets(matrix)[:, middle]
-    stretch = np.linalg.norm(np.cross(*np.gradient(surface, axis=(1, 2)), axis=0), axis=0)
+    forward, upward = np.gradient(surface, axis=(1, 2))
+    stretch = np.linalg.norm(np.cross(forward, upward, axis=0), axis=0)
     tissue = stretch * (1 - _shares(head)[0][2, middle]) / grid.spacing[0] ** 2
     plane = grid.affine.copy()
     plane[0, 3] = 0
@@ -106,7 +108,7 @@ def coverage(head: WarpedHead) -> float:
 
 def _shares(head: WarpedHead) -> tuple[Array, Array]:
     """The tissue classes, with the template's where unseen, and where they are seen."""
-    seen = np.isfinite(head.tissues).all(axis=0)
+    seen = np.isfinite(head.tissues.sum(axis=0))
     return np.where(seen, head.tissues, priors(head.warp.grid.spacing[0])[:3]), seen
 
 
@@ -115,5 +117,11 @@ def _sizes(head: WarpedHead) -> Array:
 
 
 def _by_owner(amounts: Array) -> Array:
-    owned = owners() > 0
-    return np.bincount(owners()[owned], amounts[owned], max(reference.regions().regions) + 1)
+    places, labels = _owned()
+    return np.bincount(labels, amounts.take(places), max(reference.regions().regions) + 1)
+
+
+@cache
+def _owned() -> tuple[Array, Array]:
+    places = np.flatnonzero(owners())
+    return places, owners().take(places)

@@ -62,7 +62,7 @@ def _plain(array: Array) -> Array:
 
 
 @jit(fastmath=_FAST)
-def _cell(position: float, length: int) -> tuple[Any, Any, Any]:
+def _cell(position: Any, length: int) -> tuple[Any, Any, Any]:
     """The voxels on either side, and how far along the position lies. NaN goes to the edge."""
     inside = min(position, np.float32(length - 1)) if position > 0 else np.float32(0)
     low = min(np.int64(inside), length - 2)
@@ -85,7 +85,7 @@ def _read(field: Array, c: int, x: Any, y: Any, z: Any) -> tuple[float, ...]:
     (i, ii, u), (j, jj, v), (k, kk, w) = x, y, z
     near = field[c, i, j, k], field[c, i, j, kk], field[c, i, jj, k], field[c, i, jj, kk]
     far = field[c, ii, j, k], field[c, ii, j, kk], field[c, ii, jj, k], field[c, ii, jj, kk]
-    return _blend(near + far, u, v, w)  # type: ignore[no-any-return]
+    return _blend(near + far, u, v, w)
 
 
 @jit(fastmath=_FAST)
@@ -123,7 +123,7 @@ def _slopes(field: Array, c: int, i: int, j: int, k: int) -> tuple[Any, ...]:
 def _deformation(field: Array, i: int, j: int, k: int) -> tuple[Any, ...]:
     x, y, z = np.int64(0), np.int64(1), np.int64(2)  # literals would each compile anew
     rows = _slopes(field, x, i, j, k), _slopes(field, y, i, j, k), _slopes(field, z, i, j, k)
-    return _cofactors(*rows)  # type: ignore[no-any-return]
+    return _cofactors(*rows)
 
 
 @jit(fastmath=_FAST)

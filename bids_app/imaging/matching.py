@@ -77,11 +77,13 @@ class LocalRegression:
         """`warped` holds the person's intensities, with white matter near 1 and NaN if unseen."""
         seen = np.isfinite(warped)
         scan, template = np.where(seen, warped, np.float32(0)), self._template
-        gain, offset, precision, _ = self._fit(scan, self._mask * seen)
+        gain, offset, precision, fit = self._fit(scan, self._mask * seen)
         factors = np.stack([np.ones_like(gain), gain, offset]) * (gain * precision)
         a, b, c = regrid(factors, self._windows, self._grid)
         force = self._slopes * ((a * scan - b * template - c) * seen)
-        return Mismatch(force, self._curvature * regrid(factors[1], self._windows, self._knots))
+        # A poor match lowers the gain but not the scan's own contrast, which bounds the step.
+        steepness = regrid(factors[1] / np.maximum(fit, 0.05), self._windows, self._knots)
+        return Mismatch(force, self._curvature * steepness)
 
     def correlation(self, warped: Array, where: Array) -> float:
         """The mean of the windows' correlations, weighted by `where`."""
