@@ -17,7 +17,7 @@ from bids_app.imaging.separable import gaussian, regrid
 from bids_app.imaging.shooting import Penalty, Warp
 
 # Without a firm absolute term, a rough velocity's geodesic swells the whole head.
-PENALTY = Penalty(absolute=3e-4, membrane=0.0, bending=1.5)
+PENALTY = Penalty(absolute=1.2e-3, membrane=0.01, bending=0.9)
 TISSUE_WEIGHT = 0.03
 INTENSITY_WEIGHT = 0.15
 _BRIGHTEST = 1.3
@@ -33,9 +33,9 @@ class Stage(NamedTuple):
 
 
 STAGES = (
-    Stage(3.0, 6.0, (8, 4, 2, 1, 1, 1)),
-    Stage(3.0, 3.0, (1, 0.6, 0.4, 0.3)),
-    Stage(1.5, 3.0, (0.25, 0.18, 0.18, 0.18, 0.18)),
+    Stage(3.0, 6.0, (2, 1, 0.5, 0.3, 0.3, 0.3)),
+    Stage(3.0, 3.0, (0.6, 0.4, 0.3)),
+    Stage(1.5, 3.0, (0.2, 0.15, 0.15, 0.15, 0.15)),
 )
 
 

@@ -19,10 +19,10 @@ from bids_app.imaging.resampling import FWHM_PER_SIGMA
 from bids_app.imaging.separable import gaussian, regrid
 from bids_app.imaging.shooting import Penalty, Warp
 
-PENALTY = Penalty(absolute=1e-3, membrane=0.2, bending=2.0)
+PENALTY = Penalty(absolute=2e-3, membrane=0.2, bending=1.5)
 SMOOTHING_MM = 10.0
 KNOTS = reference.grid(3.0)
-FROM_REST = (Stage(3.0, 6.0, (16, 8, 4, 2, 1)), Stage(3.0, 3.0, (1, 1)), Stage(1.5, 3.0, (1, 1)))
+FROM_REST = (Stage(3.0, 6.0, (8, 3, 1, 1, 1)), Stage(3.0, 3.0, (1, 1)), Stage(1.5, 3.0, (1, 1)))
 
 
 class Target:

@@ -35,13 +35,6 @@ def pull(field: Array, points: Array) -> Array:
     return values.reshape(len(field), *points.shape[1:])
 
 
-def transport(momentum: Array, displacement: Array) -> Array:
-    """Carry momentum along with the voxels: each spreads inv(Dphi)' m round phi(x)."""
-    carried = np.zeros(momentum.shape, np.float32)
-    _transport(_plain(momentum), _plain(displacement), carried)
-    return carried
-
-
 def jacobian(displacement: Array) -> Array:
     """The determinant of Dphi, for phi(x) = x + displacement(x), by central differences."""
     determinants = np.empty(displacement.shape[1:], np.float32)
@@ -119,40 +112,15 @@ def _slopes(field: Array, c: int, i: int, j: int, k: int) -> tuple[Any, ...]:
     )
 
 
-@jit(fastmath=_FAST, forceinline=True)
-def _deformation(field: Array, i: int, j: int, k: int) -> tuple[Any, ...]:
+@jit(fastmath=_FAST)
+def _jacobian(field: Array, determinants: Array) -> None:
+    _, nx, ny, nz = field.shape
     x, y, z = np.int64(0), np.int64(1), np.int64(2)  # literals would each compile anew
-    rows = _slopes(field, x, i, j, k), _slopes(field, y, i, j, k), _slopes(field, z, i, j, k)
-    return _cofactors(*rows)
-
-
-@jit(fastmath=_FAST)
-def _jacobian(displacement: Array, determinants: Array) -> None:
-    _, nx, ny, nz = displacement.shape
     for i in range(nx):
         for j in range(ny):
             for k in range(nz):
-                determinants[i, j, k] = _deformation(displacement, i, j, k)[0]
-
-
-@jit(fastmath=_FAST)
-def _transport(momentum: Array, displacement: Array, carried: Array) -> None:
-    _, nx, ny, nz = displacement.shape
-    for i in range(nx):
-        for j in range(ny):
-            for k in range(nz):
-                determinant, first, second, third = _deformation(displacement, i, j, k)
-                scale = _ONE / max(determinant, np.float32(0.01))
-                a, b, c = momentum[0, i, j, k], momentum[1, i, j, k], momentum[2, i, j, k]
-                x, xx, u = _cell(np.float32(i) + displacement[0, i, j, k], nx)
-                y, yy, v = _cell(np.float32(j) + displacement[1, i, j, k], ny)
-                z, zz, w = _cell(np.float32(k) + displacement[2, i, j, k], nz)
-                for axis, row in enumerate((first, second, third)):
-                    value = scale * (row[0] * a + row[1] * b + row[2] * c)
-                    for p, plane in ((x, value - value * u), (xx, value * u)):
-                        for q, line in ((y, plane - plane * v), (yy, plane * v)):
-                            carried[axis, p, q, z] += line - line * w
-                            carried[axis, p, q, zz] += line * w
+                p, q = _slopes(field, x, i, j, k), _slopes(field, y, i, j, k)
+                determinants[i, j, k] = _cofactors(p, q, _slopes(field, z, i, j, k))[0]
 
 
 @jit(fastmath=_FAST)

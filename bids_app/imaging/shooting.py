@@ -11,16 +11,20 @@ import numpy as np
 from scipy.fft import dct
 
 from bids_app.core.images import Array, Grid
-from bids_app.imaging import fields
+from bids_app.imaging import fields, particles
 from bids_app.imaging.separable import along_axes, regrid
 
-TIME_STEPS = 4
+TIME_STEPS = 3
 JACOBIAN_LIMITS = (0.01, 100.0)
 
 
 @dataclass(frozen=True)
 class Penalty:
-    """The operator L = absolute + membrane (-Laplacian) + bending Laplacian^2, in millimetres."""
+    """The operator L = absolute + membrane (-Laplacian) + bending Laplacian^2, in millimetres.
+
+    Its inverse is applied between two B-spline smoothings, which are counted as part of L. They
+    stiffen only wavelengths of a few voxels, which the particles could not carry.
+    """
 
     absolute: float
     membrane: float
@@ -30,7 +34,8 @@ class Penalty:
         """L's eigenvalues. Its eigenvectors are cosines, so the box's faces move freely."""
         x, y, z = np.ix_(*(2 - 2 * np.cos(np.pi * np.arange(n) / n) for n in grid.shape))
         waves = ((x + y + z) / grid.spacing[0] ** 2).astype(np.float32)
-        return self.absolute + waves * (self.membrane + self.bending * waves)
+        plain = self.absolute + waves * (self.membrane + self.bending * waves)
+        return plain / particles.spline_gains(grid.shape) ** 2
 
 
 def filtered(field: Array, gains: Array) -> Array:
@@ -85,21 +90,30 @@ def geodesic(
 ) -> Iterator[tuple[Warp, float]]:
     """The warp at the end of each time step, and the energy <Lv, v> at its start.
 
-    Each voxel is a particle that carries its initial momentum Lv. Spreading the momenta and
-    applying inv(L) gives the velocity that moves them, by the two-step Adams-Bashforth rule.
+    Each voxel is a particle that starts with the momentum Lv. Spreading the momenta and applying
+    inv(L) gives the velocity that moves the particles and turns their momenta. Hamilton's
+    equations are integrated by the two-step Adams-Bashforth rule.
     """
-    spectrum = penalty.spectrum(grid)
+    spectrum, spacing = penalty.spectrum(grid), float(grid.spacing[0])
+    gains = 1 / (spectrum * particles.spline_gains(grid.shape) ** 2)
     start = fields.nodes(grid.shape)
-    momentum = initial = filtered(velocity, spectrum)
-    speed = earlier = velocity
-    warp = Warp(np.zeros_like(velocity), grid)
+    state = np.stack([start, filtered(velocity / spacing, spectrum)]).reshape(2, 3, -1)
+    earlier = rates = _rates(state, gains)
     for step in range(steps):
         if step:
-            momentum = fields.transport(initial, warp.in_voxels)
-            velocity = filtered(momentum, 1 / spectrum)
-            earlier, speed = speed, fields.pull(velocity, start + warp.in_voxels)
-        warp = Warp(warp.displacement + (1.5 / steps) * speed - (0.5 / steps) * earlier, grid)
-        yield warp, float(np.vdot(momentum, velocity)) * grid.voxel_volume
+            earlier, rates = rates, _rates(state, gains)
+        energy = float(np.vdot(state[1], rates[0])) * spacing**5
+        state += (1.5 / steps) * rates - (0.5 / steps) * earlier
+        yield Warp(spacing * (state[0].reshape(start.shape) - start), grid), energy
+
+
+def _rates(state: Array, gains: Array) -> Array:
+    """The time derivative of the particles' (2, 3, n) positions and momenta."""
+    (positions, momenta), rates = state, np.empty_like(state)
+    field = np.zeros((3, *gains.shape), np.float32)
+    particles.spread(momenta, positions, field)
+    particles.drive(filtered(field, gains), positions, momenta, *rates)
+    return rates
 
 
 def shoot(velocity: Array, grid: Grid, penalty: Penalty) -> Warp:
