@@ -5,7 +5,39 @@ from nibabel.affines import apply_affine
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from bids_app.core.images import Image
+from bids_app import reference
+from bids_app.core.images import Atlas, Image
+
+STRUCTURES = (
+    "putamen",
+    "caudate",
+    "pallidum",
+    "thalamus",
+    "third_ventricle",
+    "fourth_ventricle",
+    "brainstem",
+    "cerebellar_white_matter",
+)
+DLMUSE = ((57, 58), (36, 37), (55, 56), (59, 60), (4,), (11,), (35,), (40, 41))
+
+
+def volumes(extraction):
+    return {row[:2]: row.value for row in extraction.measures if row.measure == "volume"}
+
+
+def whole_atlas(extraction):
+    """The regions on the scan's whole grid."""
+    regions = extraction.maps["regions"]
+    return Atlas("parkdx", regions.image, regions.regions)
+
+
+def overlaps(atlas, labels, codes):
+    """Dice of each of `STRUCTURES` with its `codes` in another tool's labels."""
+    masks = (
+        (atlas.mask(*reference.parts(name)), np.isin(labels, code))
+        for name, code in zip(STRUCTURES, codes, strict=True)
+    )
+    return [2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in masks]
 
 
 def rescan(image, seed, degrees=6.0, noise=0.02, shading=0.1):

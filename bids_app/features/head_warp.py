@@ -44,6 +44,7 @@ class WarpedHead:
     """A scan seen from the template, on `warp.grid`. Unseen voxels are NaN.
 
     intensity: bias-corrected, with white matter near 1. tissues: (3, x, y, z) grey, white, CSF.
+    fractions: the same three as shares of the voxel, where `tissues` are probabilities.
     fit: the mean local correlation with the template inside the brain.
     agreement: the Dice overlap of the white matter in `tissues` with our own classification.
     """
@@ -53,6 +54,7 @@ class WarpedHead:
     mixture: Mixture
     intensity: Array
     tissues: Array
+    fractions: Array
     fit: float
     agreement: float
 
@@ -76,7 +78,8 @@ def priors(spacing: float) -> Array:
     grid = reference.grid(spacing)
     fractions = np.moveaxis(reference.tissues(grid).data, -1, 0)
     near = regrid(reference.intracranial(grid).data, grid, grid, gaussian, 2.0)
-    floors = _PRIOR_FLOOR[:, None, None, None] * np.stack([near] * 3 + [1 - near] * 3)
+    brain = regrid(fractions[0] + fractions[1], grid, grid, gaussian, 2.0) ** 2
+    floors = _PRIOR_FLOOR[:, None, None, None] * np.stack([brain, brain, near] + [1 - near] * 3)
     return np.ascontiguousarray(fractions + floors + np.float32(1e-6))
 
 
@@ -121,7 +124,13 @@ class _View:
         own = tissues if self._given is None else mixture.classify(intensity, self._priors)
         white = np.stack([tissues[1], own[1]]) > 0.5
         agreement = 2 * white.all(axis=0).sum() / max(white.sum(), 1)
-        return WarpedHead(self._placement, warp, mixture, intensity, tissues, fit, agreement)
+        fractions = tissues
+        if self._given is None:
+            ventricles = reference.regions(self.grid).mask("lateral_ventricle")
+            fractions = segmentation.partial_volumes(mixture, intensity, tissues, ventricles)
+        return WarpedHead(
+            self._placement, warp, mixture, intensity, tissues, fractions, fit, agreement
+        )
 
     def _observe(self, warp: Warp) -> tuple[Mixture, Array, Array]:
         scan, *given = (self._pull(image, warp) for image in self._images)

@@ -108,8 +108,8 @@ def coverage(head: WarpedHead) -> float:
 
 def _shares(head: WarpedHead) -> tuple[Array, Array]:
     """The tissue classes, with the template's where unseen, and where they are seen."""
-    seen = np.isfinite(head.tissues.sum(axis=0))
-    return np.where(seen, head.tissues, priors(head.warp.grid.spacing[0])[:3]), seen
+    seen = np.isfinite(head.fractions.sum(axis=0))
+    return np.where(seen, head.fractions, priors(head.warp.grid.spacing[0])[:3]), seen
 
 
 def _sizes(head: WarpedHead) -> Array:

@@ -12,7 +12,7 @@ from bids_app.imaging.shooting import Penalty, Warp, newton_step, shoot
 _STEP_LENGTH = 0.8
 _JACOBIANS = (0.08, 40.0)
 # For each retry: how far (mm) round the trouble to relax, and how much of the step stays.
-_RETRIES = ((4.0, 1.0), (6.0, 0.7), (9.0, 0.4), (12.0, 0.2), (12.0, 0.0))
+_RETRIES = ((4.0, 1.0), (6.0, 0.7), (9.0, 0.4), (9.0, 0.2), (9.0, 0.1), (9.0, 0.0))
 
 
 @dataclass(frozen=True, eq=False)

@@ -82,6 +82,20 @@ def refit(mixture: Mixture, scan: Array, priors: Array, grid: Grid, iterations: 
     return mixture
 
 
+def partial_volumes(mixture: Mixture, corrected: Array, tissues: Array, fluid: Array) -> Array:
+    """`tissues`, with CSF's share linear in intensity between pure CSF and grey matter.
+
+    A probability snaps to 0 or 1, and so misjudges gaps narrower than a voxel. Pure CSF is the
+    lower quartile under the mask `fluid`.
+    """
+    grey, values = float(mixture.class_means[0]), corrected[fluid & np.isfinite(corrected)]
+    pure = float(np.percentile(values, 25)) if values.size else 0.0
+    wet = ((grey - corrected) / max(grey - pure, 0.05)).clip(0, 1)
+    inside = tissues.sum(axis=0)
+    solid = tissues[:2] * ((1 - wet) * inside / (tissues[0] + tissues[1] + 1e-20))
+    return np.concatenate([solid, (wet * inside)[None]])
+
+
 def _with_moments(mixture: Mixture, corrected: Array, membership: Array) -> Mixture:
     counts = membership.sum(axis=1, dtype=float) + 1e-6
     means = membership @ corrected / counts
