@@ -34,6 +34,8 @@ def build_model(
     blocks = (*plan.blocks, *(guard.blocks if guard else ()))
     names = {block.store for block in blocks} | {*plan.covariates}
     names |= {name for block in blocks for c in block.columns for name in (c.name, c.per)}
+    if templates:  # registering a new person to one needs their other maps too
+        names |= {f"{c} {kind}" for c in templates for files in cohort.maps[c] for kind in files}
     scans = [item for row in plan.rows for item in assembly.rows[row].measurements]
     return Model(
         plan.contrast,

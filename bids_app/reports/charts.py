@@ -102,7 +102,7 @@ def _calibration(axis: Any, trial: Trial, classes: list[str]) -> None:
         order = np.argsort(made.probabilities[:, code], kind="stable")
         points = [
             np.average([made.probabilities[rows, code], made.true[rows] == code], 1, weights[rows])
-            for rows in np.array_split(order, n_bins)
+            for rows in np.array_split(order, min(n_bins, len(order)))
         ]
         axis.plot(*np.transpose(points), "o-", markersize=4, label=_text(classes[code]))
     axis.plot([0, 1], [0, 1], ":", color="grey")

@@ -62,7 +62,7 @@ def check(folder):
     parkdx("new", "participant")
     parkdx("new", "group", "--model", results / "PD-vs-MSA-vs-PSP/model")
     right = (
-        studies.read(folder / "new/out/group/predictions.tsv").predicted == new.diagnosis
+        studies.read(folder / "new/out/group/predictions.tsv").predicted == new.diagnosis.str[:3]
     ).sum()
     for path in sorted(results.glob("*/regions.tsv")):
         chosen = studies.read(path).query("variant == 'pet-regions_top5_mkl'")
