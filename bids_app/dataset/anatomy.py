@@ -4,16 +4,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
+from nibabel.affines import voxel_sizes
 
 from bids_app.core.errors import Refusal
 from bids_app.core.extraction import Source
 from bids_app.core.images import Image
 from bids_app.core.settings import ParticipantOptions
-from bids_app.dataset.images import count_frames, load_image, open_image
+from bids_app.dataset.images import count_frames, load_image, stored_affine
 from bids_app.dataset.layout import RAW, File, Person
 from bids_app.dataset.tissue_maps import TissueMaps, acquisition, find_tissue_maps
 from bids_app.features.anatomy import Structural
 
+LARGEST_VOXEL_MM = 5
 _NATIVE_SPACES = (None, "T1w", "ACPC")
 _T1W_CONTRAST = np.array([0.7, 1.0, 0.3], np.float32)
 
@@ -31,7 +33,11 @@ class _Scan:
 
     def check(self) -> None:
         for file in self.files:
-            open_image(file.path)
+            if (side := max(voxel_sizes(stored_affine(file.path)))) > LARGEST_VOXEL_MM + 0.01:
+                raise Refusal(
+                    f"{file.path}: its voxels are {side:.3g} mm long, and the brainstem cannot be "
+                    f"measured past {LARGEST_VOXEL_MM} mm. Use a 3D scan, or leave this one out."
+                )
         if self.image and (frames := count_frames(self.image.path)) > 1:
             raise Refusal(
                 f"{self.image.path}: expected one volume, and found {frames}. Combine the echoes "

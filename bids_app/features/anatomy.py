@@ -89,7 +89,7 @@ def measure_structural(scan: Structural, atlas: Atlas | None = None) -> Extracti
 
 
 def working_spacing(grid: Grid) -> float:
-    return 1.5 if grid.voxel_volume < COARSE_FROM_MM**3 else 3.0
+    return 1.5 if grid.spacing.max() < COARSE_FROM_MM else 3.0
 
 
 def _measures(head: WarpedHead, atlas: Atlas | None) -> list[Measure]:

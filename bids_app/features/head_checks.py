@@ -5,7 +5,8 @@ from bids_app.features.head_warp import WarpedHead
 from bids_app.features.volumetry import coverage
 
 ZOOM_LIMITS = (0.6, 1.2)
-LEAST_FIT = 0.6
+LEAST_PLACEMENT = 0.3
+LEAST_FIT = 0.65
 LEAST_COVERAGE = 0.75
 LEAST_AGREEMENT = 0.75
 _REMEDY = (
@@ -15,7 +16,7 @@ _REMEDY = (
 
 
 def placement_failure(placement: Placement) -> str | None:
-    if placement.score < 0.3:
+    if placement.score < LEAST_PLACEMENT:
         return f"No head was found in the scan (correlation {placement.score:.2f}). {_REMEDY}"
     low, high = ZOOM_LIMITS
     if not all(low < zoom < high for zoom in placement.zooms):
@@ -57,6 +58,8 @@ def notes(head: WarpedHead, scores: dict[str, float]) -> list[str]:
     found = []
     if head.placement.stripped:
         found.append("The scan has no skull, so its intracranial volume follows the brain mask.")
+    if head.warp.grid.spacing[0] > 2:
+        found.append("The voxels are coarse, so small regions are measured roughly.")
     if scores["coverage"] < 0.99:
         found.append(f"The scan shows {scores['coverage']:.0%} of the intracranial space.")
     return found

@@ -8,8 +8,10 @@ from bids_app.core.images import Array, Atlas, Grid, Image
 from bids_app.features.head_warp import WarpedHead, priors
 from bids_app.features.volumetry import owners
 from bids_app.imaging import fields
+from bids_app.imaging.resampling import smooth
 
 _SLAB = 8
+_DENOISING_MM = 1.3
 
 
 def native_anatomy(head: WarpedHead, scan: Image, given: Image | None, source: str) -> Anatomy:
@@ -18,6 +20,7 @@ def native_anatomy(head: WarpedHead, scan: Image, given: Image | None, source: s
     `given` holds (x, y, z, 3) tissue maps on the same grid, which replace the classification.
     """
     grid = head.warp.grid
+    scan = smooth(scan, _DENOISING_MM)  # the mixture was fitted at a coarser resolution
     maps = np.concatenate([head.mixture.bias(grid)[None], priors(grid.spacing[0])])
     reach = maps[1:4].sum(axis=0, keepdims=True)
     to_aligned = np.linalg.inv(head.placement.matrix) @ scan.affine

@@ -4,10 +4,11 @@ The peer takes several minutes. Both carry the same atlas to the scan, and are s
 scan's FreeSurfer labels.
 """
 
-import argparse
 import os
 import resource
+import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import nibabel as nib
@@ -22,7 +23,7 @@ from bids_app.features.anatomy import Structural, measure_structural
 from bids_app.imaging.resampling import coarsen, resample
 from bids_app.reports.overlays import draw_overlay
 from tests import heads
-from tests.benchmarks.timing import Row, cpu_seconds, show
+from tests.benchmarks.timing import Row, cpu_seconds, main
 
 FREESURFER = ((12, 51), (11, 50), (13, 52), (10, 49), (14,), (15,), (16,), (7, 46))
 
@@ -97,8 +98,6 @@ def run(scale=1, with_peer=False):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--scale", type=int, default=1)
-    parser.add_argument("--peer", action="store_true")
-    options = parser.parse_args()
-    show(run(options.scale, options.peer))
+    if with_peer := "--peer" in sys.argv:
+        sys.argv.remove("--peer")
+    main(partial(run, with_peer=with_peer))

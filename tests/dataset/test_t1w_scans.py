@@ -87,6 +87,9 @@ def test_bad_files_are_refused_on_reading_and_not_on_finding(tmp_path):
     write(tmp_path, T1W, shape=(4, 5, 6, 2))
     with pytest.raises(Refusal, match="found 2"):
         find(tmp_path)[0].check()
+    nib.save(nib.Nifti1Image(np.ones((4, 4, 4)), np.diag([1, 1, 6, 1])), tmp_path / T1W)
+    with pytest.raises(Refusal, match="6 mm long"):
+        find(tmp_path)[0].check()
     write(tmp_path, T1W)
     write_maps(tmp_path, "spm", scale=255)
     with pytest.raises(Refusal, match="should reach 1"):
