@@ -77,11 +77,12 @@ class Procedure:
         for step in self.preparers:
             preparers.append(step.build())
             data = preparers[-1].fit_transform(data, training)
-        channels = list(data.scanners)
+        kinds = [block.store or block.channel for block in data.blocks]
+        modalities = list(dict.fromkeys(kinds))
         learner = self.learner.build(
             random_state=seed,
             groups=data.groups.tolist(),
-            modalities=[channels.index(block.channel) for block in data.blocks],
+            modalities=[modalities.index(kind) for kind in kinds],
             rotated=[block.voxels is not None for block in data.blocks],
         )
         learner.fit(np.ascontiguousarray(data.X[training.rows]), training.y)

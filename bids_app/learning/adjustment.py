@@ -4,15 +4,15 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.utils.validation import validate_data
+from sklearn.base import TransformerMixin
 
 from bids_app.core.errors import Refusal, listing
-from bids_app.learning.columns import WITH_GAPS, AllowsGaps, checked, column_means
+from bids_app.learning.base import CheckedInput
+from bids_app.learning.columns import column_means
 from bids_app.learning.nuisance import FEWEST_ON_SCANNER, FEWEST_ROWS, Nuisance
 
 
-class CovariateAdjustment(AllowsGaps, TransformerMixin, BaseEstimator):
+class CovariateAdjustment(TransformerMixin, CheckedInput):
     """Bring one modality's columns to the average covariates and scanner, in their own units.
 
     Parameters
@@ -30,6 +30,8 @@ class CovariateAdjustment(AllowsGaps, TransformerMixin, BaseEstimator):
     scanners_: list[str]
     offsets_: np.ndarray
     control_mean_: np.ndarray
+
+    takes_gaps = True
 
     def __init__(self, rotated: bool = False, unknown_scanner: str = "refuse") -> None:
         self.rotated = rotated
@@ -105,7 +107,7 @@ class CovariateAdjustment(AllowsGaps, TransformerMixin, BaseEstimator):
         self, X: Any, y: Any, covariates: Any, scanner: Any, is_control: Any
     ) -> tuple[np.ndarray, np.ndarray]:
         """Set the state. Returns each row's label and `Nuisance.stretch`."""
-        table = validate_data(self, X, **WITH_GAPS)
+        table = self._training_table(X)
         if self.unknown_scanner not in ("refuse", "ignore"):
             raise ValueError('unknown_scanner must be "refuse" or "ignore".')
         n, has = len(table), ~np.isnan(table).all(axis=1)
@@ -130,7 +132,7 @@ class CovariateAdjustment(AllowsGaps, TransformerMixin, BaseEstimator):
 
     def _corrected(self, X: Any, covariates: Any, scanner: Any) -> np.ndarray:
         table = self._less_covariates(X, covariates)
-        names = [str(name) for name in _each_row("scanner", scanner, len(table), "")]
+        names = _each_row("scanner", scanner, len(table), "").astype(str).tolist()
         known = {name: row for row, name in enumerate(self.scanners_)}
         rows = np.array([known.get(name, -1) for name in names])
         unknown = np.flatnonzero((rows < 0) & ~np.isnan(table).all(axis=1))
@@ -144,7 +146,7 @@ class CovariateAdjustment(AllowsGaps, TransformerMixin, BaseEstimator):
         return table
 
     def _less_covariates(self, X: ArrayLike, covariates: ArrayLike | None) -> np.ndarray:
-        table = checked(self, X).copy()
+        table = self._test_data(X).copy()
         values = _covariates(covariates, len(table))
         if values.shape[1] != len(self.slopes_):
             raise ValueError(f"Training had {len(self.slopes_)} covariates, not {values.shape[1]}.")

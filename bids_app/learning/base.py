@@ -6,42 +6,68 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 ClassWeight = str | Mapping[Any, float] | None
 
 
-class Learner(ClassifierMixin, BaseEstimator):
-    """A classifier that tunes itself.
+class CheckedInput(BaseEstimator):
+    """scikit-learn's input checks cost more than a small fit, so plain arrays bypass them.
 
-    scikit-learn's checks cost more than a small fit, so plain finite arrays bypass them.
     Anything else goes through them, and is converted or refused in their words.
     """
 
-    classes_: np.ndarray
+    takes_gaps = False
     n_features_in_: int
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self.takes_gaps
+        return tags
+
+    def _training_table(self, X: Any) -> np.ndarray:
+        """X as C-ordered float64. Sets `n_features_in_`."""
+        X = X if self._is_plain(X) else self._validated(X)
+        self.n_features_in_ = X.shape[1]
+        return np.ascontiguousarray(X)
+
+    def _test_data(self, X: Any) -> np.ndarray:
+        """X as C-ordered float64, with the columns that training had."""
+        if not self._is_plain(X) or X.shape[1] != getattr(self, "n_features_in_", None):
+            check_is_fitted(self)
+            X = self._validated(X, reset=False)
+        return np.ascontiguousarray(X)
+
+    def _validated(self, *arrays: Any, reset: bool = True) -> Any:
+        finite = "allow-nan" if self.takes_gaps else True
+        return validate_data(self, *arrays, reset=reset, dtype=np.float64, ensure_all_finite=finite)
+
+    def _is_plain(self, X: Any) -> bool:
+        is_matrix = type(X) is np.ndarray and X.ndim == 2 and X.dtype == np.float64 and X.size > 0
+        if not is_matrix or hasattr(self, "feature_names_in_"):
+            return False
+        return not np.isinf(X).any() if self.takes_gaps else bool(np.isfinite(X).all())
+
+
+class Learner(ClassifierMixin, CheckedInput):
+    """A classifier that tunes itself."""
+
+    classes_: np.ndarray
 
     def _training_data(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
         """X as C-ordered float64 and y coded 0..k-1. Sets `classes_` and `n_features_in_`."""
-        if _is_plain(X) and _are_labels(y, len(X)) and not hasattr(self, "feature_names_in_"):
+        if self._is_plain(X) and _are_labels(y, len(X)):
             self.n_features_in_ = X.shape[1]
         else:
-            X, y = validate_data(self, X, y, dtype=np.float64)
+            X, y = self._validated(X, y)
             check_classification_targets(y)
         classes = np.unique(y)
         if len(classes) < 2:
             raise ValueError(f"Training needs 2 classes or more, and y has 1 class: {classes[0]}.")
         self.classes_ = np.array(classes.tolist()) if classes.dtype == object else classes
         return np.ascontiguousarray(X), np.searchsorted(classes, y)
-
-    def _test_data(self, X: Any) -> np.ndarray:
-        """X as C-ordered float64, with the columns that training had."""
-        columns = getattr(self, "n_features_in_", None)
-        if not _is_plain(X) or X.shape[1] != columns or hasattr(self, "feature_names_in_"):
-            check_is_fitted(self)
-            X = validate_data(self, X, dtype=np.float64, reset=False)
-        return np.ascontiguousarray(X)
 
 
 class ScoringLearner(Learner):
@@ -107,11 +133,6 @@ def column_blocks(groups: Sequence[int] | None, n_columns: int) -> list[np.ndarr
             f"and has {numbers.size} values of type {numbers.dtype}."
         )
     return [np.flatnonzero(numbers == number) for number in np.unique(numbers)]
-
-
-def _is_plain(X: Any) -> bool:
-    is_matrix = type(X) is np.ndarray and X.ndim == 2 and X.dtype == np.float64
-    return is_matrix and X.size > 0 and bool(np.isfinite(X).all())
 
 
 def _are_labels(y: Any, n: int) -> bool:

@@ -2,30 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted, validate_data
 
 FEWEST_VALUES = 3  # a column with fewer has no usable spread
 UNLIMITED = float(np.finfo(float).max)  # JSON has no infinity
-WITH_GAPS = {"dtype": np.float64, "order": "C", "ensure_all_finite": "allow-nan"}
-
-
-class AllowsGaps:
-    """Tells scikit-learn that an estimator takes NaN."""
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()  # type: ignore[misc]
-        tags.input_tags.allow_nan = True
-        return tags
-
-
-def checked(estimator: Any, X: Any) -> np.ndarray:
-    """X as C-ordered float64, with the columns that the fitted estimator had."""
-    check_is_fitted(estimator)
-    return validate_data(estimator, X, reset=False, **WITH_GAPS)
 
 
 @dataclass(frozen=True)
@@ -75,7 +56,10 @@ class Layout:
 
 def column_means(X: np.ndarray, fewest: int = 1) -> np.ndarray:
     """Means over the cells present; NaN where there are under `fewest`."""
-    counts = len(X) - np.isnan(X).sum(axis=0)
+    gaps = np.isnan(X)
+    if len(X) >= fewest and not gaps.any():
+        return X.sum(axis=0) / len(X)
+    counts = len(X) - gaps.sum(axis=0)
     return np.nansum(X, axis=0) / np.where(counts >= fewest, counts, np.nan)
 
 

@@ -5,9 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.utils.validation import validate_data
 
-from bids_app.learning.base import Learner, ScoringLearner, positive_numbers, softmax
+from bids_app.learning.base import ScoringLearner, positive_numbers, softmax
 from bids_app.learning.calibration import (
     conformal_sets,
     conformal_thresholds,
@@ -16,11 +15,8 @@ from bids_app.learning.calibration import (
 )
 from bids_app.learning.columns import (
     UNLIMITED,
-    WITH_GAPS,
-    AllowsGaps,
     Layout,
     centre_and_scale,
-    checked,
     fences,
 )
 from bids_app.learning.discriminants import Discriminant, Trained, models_gaps, train_discriminant
@@ -31,7 +27,7 @@ FEWEST_MEMBERS = 3  # a modality speaks about a class once this many of its memb
 CHUNK = 256  # rows predicted at a time
 
 
-class MultimodalClassifier(AllowsGaps, ScoringLearner):
+class MultimodalClassifier(ScoringLearner):
     """A Bayesian linear discriminant for each modality, joined by their held-out scores.
 
     X is in raw units, with NaN for gaps.
@@ -54,6 +50,8 @@ class MultimodalClassifier(AllowsGaps, ScoringLearner):
     centre_, scale_, projection_ : a rotated block counts only through
         `(X - centre_) / scale_ @ projection_`, which is (n, k - 1).
     """
+
+    takes_gaps = True
 
     def __init__(
         self,
@@ -106,16 +104,6 @@ class MultimodalClassifier(AllowsGaps, ScoringLearner):
         person lacks adds exactly 0.
         """
         return _in_chunks(self._contributions, self._test_data(X))
-
-    def _training_data(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
-        X, y = validate_data(self, X, y, **WITH_GAPS)
-        blank = Learner()  # it codes the labels, but allows no gaps
-        labels = blank._training_data(np.zeros((len(y), 1)), y)[1]
-        self.classes_ = blank.classes_
-        return X, labels
-
-    def _test_data(self, X: Any) -> np.ndarray:
-        return checked(self, X)
 
     def _layout(self) -> Layout:
         return Layout.of(self.n_features_in_, self.groups, self.modalities, self.rotated)

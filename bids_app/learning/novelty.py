@@ -5,10 +5,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, OutlierMixin
-from sklearn.utils.validation import validate_data
+from sklearn.base import OutlierMixin
 
-from bids_app.learning.columns import WITH_GAPS, AllowsGaps, Layout, checked, fences
+from bids_app.learning.base import CheckedInput
+from bids_app.learning.columns import Layout, fences
 
 FOLDS = 25
 FEWEST_VALUES = 5  # a measure with fewer is not judged
@@ -17,7 +17,7 @@ MOST_FACTORS = 5
 MOST_EXCESS = 0.5  # in log score: one gross training case must not lift the limit out of reach
 
 
-class NoveltyDetector(AllowsGaps, OutlierMixin, BaseEstimator):
+class NoveltyDetector(OutlierMixin, CheckedInput):
     """Scores how far a row lies from its nearest class, against held-out training rows.
 
     Give it measures that nothing has been fitted to: training rows fit a correction for
@@ -29,6 +29,8 @@ class NoveltyDetector(AllowsGaps, OutlierMixin, BaseEstimator):
         is one measure: the distance from the training mean.
     false_alarms : the share of new cases of the trained classes that may be flagged.
     """
+
+    takes_gaps = True
 
     def __init__(
         self,
@@ -42,7 +44,7 @@ class NoveltyDetector(AllowsGaps, OutlierMixin, BaseEstimator):
 
     def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
         """Summarise each class of `y` (None: one class), and set the limit out of fold."""
-        table = validate_data(self, X, **WITH_GAPS)
+        table = self._training_table(X)
         if not 0 < self.false_alarms <= 0.1:
             raise ValueError(f"false_alarms must lie in (0, 0.1], not {self.false_alarms!r}.")
         labels = np.unique(
@@ -87,7 +89,7 @@ class NoveltyDetector(AllowsGaps, OutlierMixin, BaseEstimator):
         return np.where(self.flags(X), -1, 1)
 
     def _judge(self, X: ArrayLike) -> list[tuple[float, np.ndarray]]:
-        measures = self._symmetric(self._measures(checked(self, X)))
+        measures = self._symmetric(self._measures(self._test_data(X)))
         summary = _Summary(self.means_, self.spreads_, self.dof_, self.loadings_)
         return [summary.judge(row) for row in measures]
 
