@@ -33,7 +33,7 @@ def check_unique(keys: dict[int, str], path: Path) -> None:
     for line, key in keys.items():
         lines[key].append(line)
     problems = [
-        f"{path}: {key} is on lines {listing(found)}. Keep one row for each participant."
+        f"{path}: {key} is on lines {listing(found)}. Keep one of those rows."
         for key, found in lines.items()
         if key and len(found) > 1
     ]

@@ -1,8 +1,8 @@
 """participants.tsv: who is in the cohort, with their label, site, age and sex."""
 
 import math
-import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,13 +13,12 @@ from bids_app.core.labels import CONTROL, canonical
 from bids_app.core.settings import CohortOptions
 from bids_app.dataset.identifiers import check_unique, id_column, label_of
 from bids_app.dataset.tables import find_column, is_numeric, numbers, plain, read_table
-from bids_app.dataset.visits import Visit, read_visits
+from bids_app.dataset.visits import AGE_COLUMNS, Visit, read_ages, read_visits
 
 MAX_PARTICIPANTS = 20_000
 LABEL_COLUMNS = ("diagnosis", "group")
 SITE_COLUMNS = ("site", "scanner")
 SEX_COLUMNS = ("sex", "gender")
-AGE_COLUMNS = ("age", "age_years", "age_at_scan")
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ def read_participants(bids_dir: Path, options: CohortOptions, need_labels: bool)
     labels = _categories(table, label_column)
     diagnoses = _categories(table, find_column(table, *LABEL_COLUMNS))
     sexes = _categories(table, find_column(table, *SEX_COLUMNS))
-    ages, tested = _ages(table), _tested(table, options.test_cohort)
+    ages, tested = read_ages(table), _tested(table, options.test_cohort)
     named = (label_column, options.site_column, options.test_cohort and options.test_cohort[0])
     fixed = (*LABEL_COLUMNS, *SITE_COLUMNS, *SEX_COLUMNS, *AGE_COLUMNS, id_column(table))
     reserved = frozenset(plain(name) for name in (*named, *fixed, "session_id") if name)
@@ -123,29 +122,15 @@ def _categories(table: pd.DataFrame, column: str | None) -> dict[int, str]:
     if column is None:
         return dict.fromkeys(table.index, "")
     labels = {line: canonical(cell) for line, cell in table[column].items()}
-    ranked = sorted(Counter(labels.values()).items(), key=lambda item: (-item[1], item[0]))
-    spelt = {label.casefold(): label for label, _ in reversed(ranked)}
-    return {line: spelt[label.casefold()] for line, label in labels.items()}
+    spelt = commonest_case(labels.values())
+    return {line: spelt[label] for line, label in labels.items()}
 
 
-def _ages(table: pd.DataFrame) -> dict[int, float]:
-    """Years. "89+" is 89, and a range such as "60-64" its middle."""
-    column = find_column(table, *AGE_COLUMNS)
-    if column is None:
-        return dict.fromkeys(table.index, math.nan)
-
-    def years(cell: str) -> str:
-        if span := re.fullmatch(r"(\d+)\s*-\s*(\d+)", cell):
-            return str((int(span[1]) + int(span[2])) // 2)
-        return re.sub(r"^>=?\s*|(?<=\d)\s*(\+|y|yrs?|years?)$", "", cell, flags=re.IGNORECASE)
-
-    ages = numbers(table.assign(**{column: table[column].map(years)}), column)
-    if (odd := ages.index[(ages < 0) | (ages > 120)]).size:
-        raise Refusal(
-            f"{table.attrs['path']}, line {listing(odd)}: the age is not between 0 and 120. Give "
-            "it in years, and n/a where it is not known."
-        )
-    return dict(ages.items())
+def commonest_case(words: Iterable[str]) -> dict[str, str]:
+    """For each word, the commonest of those that differ from it only in letter case."""
+    ranked = sorted(Counter(words).items(), key=lambda item: (-item[1], item[0]))
+    spelt = {word.casefold(): word for word, _ in reversed(ranked)}
+    return {word: spelt[word.casefold()] for word, _ in ranked}
 
 
 def _tested(table: pd.DataFrame, test_cohort: tuple[str, str] | None) -> dict[int, bool]:

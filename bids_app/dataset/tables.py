@@ -99,6 +99,8 @@ def _check_shape(header: list[str], body: dict[int, list[str]], start: int, path
 
 def _check_names(names: Iterable[str], start: int, path: Path) -> None:
     counts = Counter(name.casefold() for name in names)
+    if counts[""] > 1:
+        raise Refusal(f"{path}, line {start}: several columns have no name. Use one header row.")
     if repeated := [repr(name) for name, count in counts.items() if count > 1]:
         raise Refusal(
             f"{path}, line {start}: the column name {listing(repeated)} is repeated. Rename one."

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bids_app.core.errors import Exit, Refusal, listing, refuse_all
@@ -12,7 +12,7 @@ from bids_app.core.settings import CohortOptions, Run
 from bids_app.dataset.feature_tables import read_feature_tables
 from bids_app.dataset.identifiers import label_of, read_listed
 from bids_app.dataset.outputs import read_features
-from bids_app.dataset.participants import Participant, Roster, read_participants
+from bids_app.dataset.participants import Participant, Roster, commonest_case, read_participants
 from bids_app.dataset.records import Record, Result, measured_participants, read_records, receipts
 from bids_app.evaluation.cohort import TABLE, UNKNOWN_SCANNER
 
@@ -63,6 +63,9 @@ def gather(run: Run, options: CohortOptions, training: bool) -> Gathered:
     stale = [problem for person in found.people for problem in _read_scans(found, person, run)]
     refuse_all(stale[:20] + [f"... and {len(stale) - 20} more."] * (len(stale) > 20))
     _read_tables(found, run, options)
+    spelt = commonest_case(item.scanner for scans in found.measurements.values() for item in scans)
+    for scans in found.measurements.values():
+        scans[:] = [replace(item, scanner=spelt[item.scanner]) for item in scans]
     if strangers := sorted(set(measured) - found.roster.people.keys()):
         found.notes.append(f"Measured, but not in participants.tsv: {_named(strangers)}.")
     if not any(found.measurements.values()):

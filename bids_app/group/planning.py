@@ -10,8 +10,9 @@ import numpy as np
 from bids_app.core.errors import Refusal, listing
 from bids_app.core.images import Array
 from bids_app.core.labels import CONTROL, MAX_CLASSES, Contrast
-from bids_app.dataset.participants import AGE_COLUMNS, SEX_COLUMNS
+from bids_app.dataset.participants import SEX_COLUMNS
 from bids_app.dataset.tables import plain
+from bids_app.dataset.visits import AGE_COLUMNS
 from bids_app.evaluation.blocks import Block
 from bids_app.evaluation.cohort import AGE, HEAD_SIZE, PARTICIPANTS, Cohort
 from bids_app.evaluation.preparer import MIN_CONTROLS

@@ -12,6 +12,7 @@ from bids_app.dataset.identifiers import read_listed
 from bids_app.dataset.outputs import write_table
 from bids_app.dataset.participants import read_participants
 from bids_app.dataset.tables import numbers, read_table
+from bids_app.dataset.visits import days_apart, read_visits
 
 CLEAN = "participant_id\tdiagnosis\tage\tsex\nsub-01\tPD\t61.5\tM\nsub-002\tHC\t89\tF\n"
 MEANT = [("002", "HC", 89.0, "F", True), ("01", "PD", 61.5, "M", False)]
@@ -173,3 +174,19 @@ def test_published_tables_load_or_name_what_is_missing(real_data, name, labels):
     else:
         with pytest.raises(Refusal, match="no diagnosis or group column, only participant_id"):
             read_participants(folder, CohortOptions(), need_labels=True)
+
+
+@pytest.mark.parametrize(
+    ("table", "days"),
+    [
+        ("session_id,acq_time\nses-M000,2020-01-01T10:00:00\nses-M024,2020-01-31\n", 30),
+        ("Session_ID;Age\nM000;6,1E1\nM024;61,2\n", 73),
+        ("session_id,acq_time\nses-M000,n/a\nses-M024,2020-01-31\n", 730),
+    ],
+)
+def test_visits_are_timed_by_date_else_age_else_label(tmp_path, table, days):
+    (tmp_path / "sub-01").mkdir()
+    (tmp_path / "sub-01/sub-01_sessions.tsv").write_text(table)
+    visits = read_visits(tmp_path, "01")
+    assert days_apart(visits, "M024", "M000") == pytest.approx(days)
+    assert days_apart(visits, "M000", "later") is None

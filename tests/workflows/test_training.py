@@ -77,11 +77,12 @@ def test_without_controls_the_primary_variant_falls_back_and_says_why(tmp_path):
         assert cause in reasons
 
 
-def test_row_order_and_workers_change_nothing_but_the_seed_does(tmp_path):
+def test_row_order_letter_case_and_workers_change_nothing_but_the_seed_does(tmp_path):
     roster = people()
     table = measures(roster, effect=1)
     options = ("--contrast", "PD:PSP", "--permutations", "12")
     assert parkdx(*table_study(tmp_path / "a", roster, table), *options) == 0
+    roster.loc[14, "site"] = roster.site[14].lower()
     shuffled = roster.sample(frac=1, random_state=0), table.iloc[::-1, ::-1]
     assert parkdx(*table_study(tmp_path / "b", *shuffled), *options, "--nprocs", 2) == 0
     assert snapshot(tmp_path / "a/out/group") == snapshot(tmp_path / "b/out/group")
