@@ -16,7 +16,7 @@ from bids_app.imaging.registration import Flow
 
 Person = Mapping[str, Image]
 _SHARPEN = (Stage(3.0, 3.0, (1,)),)
-_REGISTER = (Stage(3.0, 3.0, (1, 1, 1)), Stage(1.5, 3.0, (1, 1)))
+_REGISTER = (Stage(3.0, 3.0, (1, 1)), Stage(1.5, 3.0, (1, 1)))
 
 
 def build(people: Sequence[Person]) -> Image:

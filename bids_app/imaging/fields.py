@@ -51,14 +51,14 @@ def invert(displacement: Array, points: Array) -> Array:
 
 def _plain(array: Array) -> Array:
     """One array type, so that each loop is compiled once."""
-    return np.require(array, np.float32, "CW")
+    return np.require(array, np.float32, ["C", "W"])
 
 
 @jit(fastmath=_FAST)
 def _cell(position: Any, length: int) -> tuple[Any, Any, Any]:
     """The voxels on either side, and how far along the position lies. NaN goes to the edge."""
     inside = min(position, np.float32(length - 1)) if position > 0 else np.float32(0)
-    low = min(np.int64(inside), length - 2)
+    low: Any = min(np.int64(inside), length - 2)
     return np.uint64(low), np.uint64(low + 1), inside - np.float32(low)
 
 

@@ -23,8 +23,8 @@ def spline_gains(shape: tuple[int, ...]) -> Array:
 @jit(fastmath=True, forceinline=True)
 def _taps(position: Any, length: int) -> tuple[Any, Any, Any]:
     """Three voxels, mirrored at the faces, with their weights and the weights' slopes."""
-    inside = min(max(position + _HALF, _ZERO), np.float32(length - 1e-3))
-    middle = min(max(np.int64(inside), 0), length - 1)
+    inside: Any = min(max(position + _HALF, _ZERO), np.float32(length - 1e-3))
+    middle: Any = min(max(np.int64(inside), 0), length - 1)
     t = inside - np.float32(middle)
     s = np.float32(1) - t
     voxels = (

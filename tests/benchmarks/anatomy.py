@@ -15,8 +15,11 @@ from sklearn.model_selection import RepeatedStratifiedKFold
 
 from bids_app import reference
 from bids_app.dataset.images import load_image
+from bids_app.features import shape
 from bids_app.features.anatomy import Structural, measure_structural
+from bids_app.imaging import fields
 from bids_app.imaging.resampling import resample
+from bids_app.imaging.shooting import geodesic
 from tests import heads
 from tests.benchmarks.timing import Row, cpu_seconds, main
 
@@ -36,9 +39,10 @@ def extract(data, person):
         "momentum": found.maps["momentum"].image.data,
         "measures": found.measures,
         "quality": found.quality,
+        "velocity": found.maps["velocity"].image,
     }
     if keep := os.environ.get("PARKDX_KEEP"):
-        maps = {kind: found.maps[kind].image for kind in ("velocity", "tissues")}
+        maps = {"tissues": found.maps["tissues"].image}
         Path(keep, f"{person}.pkl").write_bytes(pickle.dumps(result | maps))
     return result
 
@@ -68,6 +72,20 @@ def prediction(results, people):
     return "; ".join(notes)
 
 
+def geodesics(results):
+    """The worst energy drift, Jacobian and inverse (in 1.5 mm voxels) of the shape warps."""
+    grid, worst = reference.grid(1.5), []
+    start, inside = fields.nodes(grid.shape), reference.intracranial(grid).data > 0.5
+    for result in results:
+        velocity = shape.channels_on(result["velocity"], shape.KNOTS)
+        warps, energies = zip(*geodesic(velocity, shape.KNOTS, shape.PENALTY), strict=True)
+        warp, drift = warps[-1].on(grid), abs(np.array(energies) / energies[0] - 1).max()
+        error = abs(fields.invert(warp.in_voxels, start + warp.in_voxels) - start)[:, inside].max()
+        worst.append((drift, -warp.jacobian.min(), error))
+    drift, jacobian, error = np.max(worst, axis=0)
+    return f"energy within {drift:.1%}, Jacobian over {-jacobian:.2f}, inverse within {error:.1g}"
+
+
 def summary(results, people):
     dice, ours, theirs = (np.array([r[key] for r in results]) for key in ("dice", "ours", "theirs"))
     r = [np.corrcoef(a, b)[0, 1] for a, b in zip(ours.T, theirs.T, strict=True)]
@@ -78,6 +96,7 @@ def summary(results, people):
     notes["all eight"] = f"Dice {dice.mean():.3f}, r {np.mean(r[:8]):.3f}"
     notes["intracranial"] = f"r {r[8]:.3f}"
     notes["momentum"] = prediction(results, people)
+    notes["geodesics"] = geodesics(results)
     seconds = np.median([result["seconds"] for result in results])
     return [Row(name, f"{len(results)} scans", seconds, note=note) for name, note in notes.items()]
 

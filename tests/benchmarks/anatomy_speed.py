@@ -26,6 +26,11 @@ from tests import heads
 from tests.benchmarks.timing import Row, cpu_seconds, main
 
 FREESURFER = ((12, 51), (11, 50), (13, 52), (10, 49), (14,), (15,), (16,), (7, 46))
+OTHERS = (
+    "freesurfer/7.2/mri/norm.mgz",
+    "scans/sub-xa30/anat/sub-xa30_T1w.nii.gz",
+    "scans/sub-forrest/anat/sub-forrest_T1w.nii.gz",
+)
 
 
 def ours(image, folder):
@@ -68,6 +73,11 @@ def dice(atlas, truth):
     return np.mean(heads.overlaps(atlas, labels, FREESURFER))
 
 
+def other_scan(name, folder):
+    found, seconds = cpu_seconds(ours, Path(os.environ["PARKDX_TEST_DATA"], name), folder)
+    return Row("T1w to every output", name, seconds, note=f"fit {found.quality['fit']:.2f}")
+
+
 def run(scale=1, with_peer=False):
     source = Path(os.environ["PARKDX_TEST_DATA"], "freesurfer/5.1/mri")
     scan, truth = load_image(source / "orig.mgz"), load_image(source / "aparc+aseg.mgz")
@@ -81,6 +91,7 @@ def run(scale=1, with_peer=False):
         row = Row("T1w to every output", "1 mm, 256^3", seconds, note=note)
         ours(coarse, folder)
         _, quick = cpu_seconds(ours, coarse, folder)
+        others = [other_scan(name, folder) for name in OTHERS]
         if with_peer:
             atlas, row.peer_seconds = peer(scan, folder)
             row.peer = "ANTsPy N4 + Atropos + SyN"
@@ -93,6 +104,7 @@ def run(scale=1, with_peer=False):
         row,
         Row("the same, first in its process", "1 mm, 256^3", first),
         Row("T1w to every output", "2.5 mm", quick),
+        *others,
         Row("study template: build, register", f"{len(people)}", building + registering, note=each),
     ]
 

@@ -2,9 +2,10 @@ from functools import cache
 
 import numpy as np
 import pytest
+from scipy import ndimage
 
 from bids_app import reference
-from bids_app.core.images import Atlas, Grid, Image
+from bids_app.core.images import Grid, Image
 from bids_app.dataset.images import load_image
 from bids_app.features import shape_template
 from bids_app.features.anatomy import Structural, measure_structural
@@ -44,7 +45,7 @@ def maps(extraction):
 
 
 def pons_mean(image):
-    return image.data[reference.regions(image.grid).mask("pons")].sum() / image.data[0, 0, 0].size
+    return image.data[reference.regions(image.grid).mask("pons")].mean()
 
 
 def test_a_head_of_known_size_gets_its_volumes_and_areas():
@@ -82,10 +83,7 @@ def test_a_study_template_lies_between_its_people():
     template = shape_template.build(people)
     healthy, shrunken = (shape_template.register(person, template) for person in people)
     assert 0 <= template.data.min() < template.data.sum(axis=-1).max() <= 1.001
-    size = pons_mean(Image(np.ones(template.grid.shape), template.affine))
-    assert (
-        pons_mean(shrunken["jacobian"]) < 0.97 * size < 1.03 * size < pons_mean(healthy["jacobian"])
-    )
+    assert pons_mean(shrunken["jacobian"]) < 0.97 < 1.03 < pons_mean(healthy["jacobian"])
     assert pons_mean(shrunken["momentum"]) < 0 < pons_mean(healthy["momentum"])
 
 
@@ -94,9 +92,10 @@ def test_given_tissue_maps_are_used_and_recorded():
     given = Image(own.data * np.float32([1, 1, 0.5]), own.affine)
     found = measure_structural(Structural(scan(), given, "spm"))
     assert (found.failure, found.source, found.method["tissue_maps"]) == (None, "parkdx+spm", "spm")
-    for name, ratio in (("lateral_ventricle", 0.5), ("pons", 1)):
-        expected = ratio * heads.volumes(measured())[name, "both"]
-        assert heads.volumes(found)[name, "both"] == pytest.approx(expected, rel=0.1)
+    np.testing.assert_allclose(found.anatomy().tissues.data, given.data, atol=0.02)
+    near = ndimage.binary_dilation(measured().anatomy().atlas.mask("lateral_ventricle"))
+    expected = given.data[near, 2].sum() * given.grid.voxel_volume / 2
+    assert heads.volumes(found)["lateral_ventricle", "both"] == pytest.approx(expected, rel=0.15)
 
 
 def test_tissue_maps_of_another_position_fail():
@@ -116,7 +115,7 @@ def test_a_stripped_brain_with_a_missing_background_is_measured():
 
 
 def test_zero_padding_is_missing_and_not_atrophy():
-    atlas: Atlas = heads.whole_atlas(measured())
+    atlas = heads.whole_atlas(measured())
     data = scan().data.copy()
     data[:, :, : round(np.nonzero(atlas.mask("pons"))[2].mean())] = 0
     volumes = heads.volumes(measure_structural(Structural(Image(data, scan().affine))))
