@@ -13,6 +13,7 @@ from bids_app.dataset.identifiers import ID_COLUMNS, check_unique, id_column, la
 from bids_app.dataset.participants import Roster
 from bids_app.dataset.tables import find_column, is_numeric, numbers, plain, read_table
 from bids_app.evaluation.cohort import TABLE, Feature
+from bids_app.evaluation.screening import LIMITS
 
 _OURS = re.compile(r"(anat|dwi|(?:pet|spect)-[A-Za-z0-9]+)_(\w+?)_(L|R|both)_(\w+)")
 _ROW_NUMBERS = {"", "index", "unnamed0", "row"}
@@ -20,10 +21,11 @@ _ROW_NUMBERS = {"", "index", "unnamed0", "row"}
 
 @dataclass
 class TableValues:
-    """Values by (participant, session), and what the reader should be told."""
+    """Values by (participant, session), notes, and the values that were taken as missing."""
 
     values: dict[tuple[str, str], dict[Feature, float]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    impossible: list[tuple[str, str, float]] = field(default_factory=list)
 
 
 def read_feature_tables(paths: tuple[Path, ...], roster: Roster) -> TableValues:
@@ -38,8 +40,7 @@ def read_feature_tables(paths: tuple[Path, ...], roster: Roster) -> TableValues:
 
 def _read(path: Path, roster: Roster, found: TableValues) -> None:
     table = read_table(path)
-    ids = id_column(table)
-    ids = table.columns[0] if ids is None else ids
+    ids = _id_column(table, path)
     keys = _keys(table, ids, path)
     strangers = [name for name, _ in keys.values() if name not in roster.people]
     if len(strangers) == len(keys):
@@ -58,11 +59,16 @@ def _read(path: Path, roster: Roster, found: TableValues) -> None:
         )
 
     columns = _feature_columns(table.loc[list(keys)], ids, keys, roster)
-    if ignored := [c for c in table.columns if c not in columns and c != ids]:
-        found.notes.append(f"{path.name}: not used as features: {listing(ignored, 50)}.")
+    ignored = [column for column in table.columns if column not in columns and column != ids]
+    unused = f"; not used as features: {listing(ignored, 50)}" if ignored else ""
+    found.notes.append(f"{path.name}: IDs from column {ids!r}{unused}.")
     for column, values in columns.items():
         feature, factor = _feature(column), column_factor(column)
-        for line, value in values.dropna().items():
+        impossible = _cannot_be_measured(values, feature)
+        found.impossible += [
+            (keys[line][0], feature.name, v) for line, v in values[impossible].items()
+        ]
+        for line, value in values[~impossible].dropna().items():
             row = found.values.setdefault(keys[line], {})
             if not math.isclose(
                 row.setdefault(feature, value * factor), value * factor, rel_tol=1e-4
@@ -71,6 +77,25 @@ def _read(path: Path, roster: Roster, found: TableValues) -> None:
                     f"{path}, line {line}: {column!r} disagrees with another column or table that "
                     f"gives {feature.name} for this person. Keep one of them."
                 )
+
+
+def _id_column(table: pd.DataFrame, path: Path) -> str:
+    """One named as an ID, or else the first, unless that only counts the rows."""
+    named = id_column(table) or next(filter(_names_ids, table.columns), None)
+    first = table.columns[0]
+    counts = [[str(start + row) for row in range(len(table))] for start in (0, 1)]
+    if named is None and plain(first) in _ROW_NUMBERS and table[first].tolist() in counts:
+        raise Refusal(
+            f"{path}: the first column only counts the rows, and none of "
+            f"{listing(table.columns[1:])} is named as an ID. Name the ID column participant_id."
+        )
+    return first if named is None else named
+
+
+def _names_ids(column: str) -> bool:
+    return bool(
+        re.fullmatch(r"(sub(j|ject)?|participant|pat(ient)?|file)(id|no|number)?", plain(column))
+    )
 
 
 def _keys(table: pd.DataFrame, ids: str, path: Path) -> dict[int, tuple[str, str]]:
@@ -103,7 +128,7 @@ def _feature_columns(
     columns = {
         column: numbers(table, column)
         for column in table.columns
-        if plain(column) not in reserved and is_numeric(table[column])
+        if plain(column) not in reserved and not _names_ids(column) and is_numeric(table[column])
     }
     if not columns:
         raise Refusal(
@@ -123,6 +148,13 @@ def _recodes(values: pd.Series, categories: pd.Series) -> bool:
         return False
     known = values[categories[values.index] != ""].dropna()
     return known.nunique() > 1 and bool((known.groupby(categories).nunique() == 1).all())
+
+
+def _cannot_be_measured(values: pd.Series, feature: Feature) -> pd.Series:
+    """Tools write 0 for a structure that they did not find, and people -999 for no value."""
+    if feature.measure == "volume":
+        return values <= 0
+    return values < LIMITS.get(feature.measure, (-math.inf,))[0]
 
 
 def _feature(column: str) -> Feature:

@@ -65,6 +65,7 @@ def read_participants(bids_dir: Path, options: CohortOptions, need_labels: bool)
     labels = _categories(table, label_column)
     diagnoses = _categories(table, find_column(table, *LABEL_COLUMNS))
     sexes = _categories(table, find_column(table, *SEX_COLUMNS))
+    _check_one_coding(set(sexes.values()), path)
     ages, tested = read_ages(table), _tested(table, options.test_cohort)
     named = (label_column, options.site_column, options.test_cohort and options.test_cohort[0])
     fixed = (*LABEL_COLUMNS, *SITE_COLUMNS, *SEX_COLUMNS, *AGE_COLUMNS, id_column(table))
@@ -131,6 +132,15 @@ def commonest_case(words: Iterable[str]) -> dict[str, str]:
     ranked = sorted(Counter(words).items(), key=lambda item: (-item[1], item[0]))
     spelt = {word.casefold(): word for word, _ in reversed(ranked)}
     return {word: spelt[word.casefold()] for word, _ in ranked}
+
+
+def _check_one_coding(sexes: set[str], path: Path) -> None:
+    codes = sorted(sex for sex in sexes if sex.isdigit())
+    if codes and sexes & {"F", "M"}:
+        raise Refusal(
+            f"{path}: sex is F or M for some people and {listing(codes)} for others, and which "
+            "code is which cannot be guessed. Write F or M throughout, and n/a where it is not known."
+        )
 
 
 def _tested(table: pd.DataFrame, test_cohort: tuple[str, str] | None) -> dict[int, bool]:

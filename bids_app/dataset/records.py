@@ -36,13 +36,18 @@ class Input:
         return (bids_dir if self.dataset == RAW else Path(self.root)) / self.path
 
     def has_changed(self, bids_dir: Path) -> bool:
-        """Whether the file differs now. Scans that are not on this machine cannot be compared."""
+        """Whether the file differs now, or has been removed from its participant's folder.
+
+        A dataset that is not here, a copy of one without its images, and a DataLad file that was
+        dropped cannot be compared, and count as unchanged.
+        """
         path = self.location(bids_dir)
         state = state_of(path)
         if state is None:
-            return (
-                self.state is not None and any(path.parent.glob("*.nii*")) and not path.is_symlink()
-            )
+            root = path.parents[len(Path(self.path).parts) - 1]
+            folder = root / Path(self.path).parts[0]
+            is_here = folder.is_dir() and (str(root) == self.root or any(folder.rglob("*.nii*")))
+            return self.state is not None and is_here and not path.is_symlink()
         return state != self.state and content_digest(path) != self.sha256
 
 

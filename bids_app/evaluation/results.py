@@ -111,7 +111,11 @@ class Finding:
     contributions: Array | None = None
     deviations: list[Deviation] = field(default_factory=list)
     binding: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
-    quality: list[tuple[str, str]] = field(default_factory=list)
+    quality: dict[str, float] = field(default_factory=dict)
+
+    def possible(self, classes: list[str]) -> list[str]:
+        """The classes in the prediction set, if there is one."""
+        return [] if self.members is None else [classes[k] for k in self.members.nonzero()[0]]
 
     def label(self, classes: list[str]) -> str:
         if self.probabilities is None or self.flags:

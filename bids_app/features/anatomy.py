@@ -20,7 +20,7 @@ from bids_app.features import head_checks, shape, volumetry
 from bids_app.features.head_placement import brain_box, cropped, place_head, prepared
 from bids_app.features.head_warp import WarpedHead, warp_head
 from bids_app.features.native_maps import aligned_tissues, native_anatomy, uncropped
-from bids_app.features.volumes import _rows as volume_rows
+from bids_app.features.volumes import volume_rows as volume_rows
 from bids_app.imaging.resampling import resample
 
 VERSION = 1

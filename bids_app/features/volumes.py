@@ -72,7 +72,7 @@ def measure(source: Source[Segmentation], context: Context) -> list[Extraction]:
         Extraction(
             source=source.origin,
             method={"version": VERSION, **found.method},
-            measures=_rows(found.volumes),
+            measures=volume_rows(found.volumes),
             notes=notes,
             anatomy=partial(_anatomy, source.origin, found) if found.labels else None,
         )
@@ -88,7 +88,7 @@ def count_labels(labels: Image) -> Volumes:
     return {region: float(counts[n] * voxel) for n, region in LABELS.items() if counts[n]}
 
 
-def _rows(volumes: Volumes) -> list[Measure]:
+def volume_rows(volumes: Volumes) -> list[Measure]:
     values = {key: volume or math.nan for key, volume in volumes.items()}
     for region in {region for region, side in volumes if side != "both"}:
         sides = [values.setdefault((region, side), math.nan) for side in "LR"]

@@ -28,7 +28,7 @@ from bids_app.reports.pages import words
 
 REFERENCE = "a control on a new scanner, who served as its reference"
 IN_TRAINING = "the model was trained on this person, so this is no test of it"
-_MOST_FILLED = 0.25
+_MOST_FILLED, _MOST_LOST = 0.25, 0.5
 
 
 def assess(
@@ -132,10 +132,7 @@ class _Assessor:
         if sets is not None:
             finding.members = sets[0] | bool(finding.flags)
         finding.binding = _binding(row)
-        finding.quality = [
-            (item.channel, f"fit {item.fit:.2f}" if item.fit is not None else f"from {item.source}")
-            for item in row.measurements
-        ]
+        finding.quality = {m.channel: m.fit for m in row.measurements if m.fit is not None}
 
     def _present(self, place: int) -> dict[Block, np.ndarray]:
         return {block: block.present(self.cohort)[place] for block in self.model.predictor.blocks}
@@ -183,6 +180,8 @@ class _Assessor:
         present = [h for block, h in self._present(place).items() if not is_demographic(block)]
         if model.fills_gaps and (filled := 1 - np.hstack(present).mean()) > _MOST_FILLED:
             yield f"{filled:.0%} of the model's features are missing"
+        if (lost := self._share_lost(place, has)) > _MOST_LOST:
+            yield f"features that carry {lost:.0%} of the model's weight are missing"
         means = {
             (m.channel, key[0]) for m in row.measurements for key in m.values if key[2] == "mean"
         }
@@ -191,6 +190,14 @@ class _Assessor:
                 (block.channel, r) not in means for r in block.region.split("+")
             ):
                 yield f"{words(block.region)} lies mostly outside the field of view"
+
+    def _share_lost(self, place: int, channels: set[str]) -> float:
+        """Of the blocks' learned weight within the modalities that this person has."""
+        predictor = self.model.predictor
+        weights = getattr(predictor.fitted.learner, "block_weights_", np.zeros(len(predictor.used)))
+        weights = weights * [block.channel in channels for block in predictor.used]
+        gaps = [1 - block.present(self.cohort)[place].mean() for block in predictor.used]
+        return float(weights @ gaps / (weights.sum() or 1))
 
     def _notes(self, place: int) -> Iterator[str]:
         model, row = self.model, self.rows[place]

@@ -45,6 +45,7 @@ class Gathered:
     failed: dict[str, list[Record]] = field(default_factory=lambda: defaultdict(list))
     left_out: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    impossible: list[tuple[str, str, float]] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
 
     @property
@@ -108,6 +109,8 @@ def _read_scans(found: Gathered, person: Participant, run: Run) -> list[str]:
     """Add this person's scans. Returns a problem for each one that is out of date."""
     everything = read_records(run.output_dir, person.id) if person.id.isalnum() else []
     records = [r for r in everything if is_selected(run.selection, r.datatype, r.entities)]
+    if everything and not records:
+        found.left_out[person.id] = "no scan passes --session-label and --bids-filter-file"
     for record in records:
         found.files += [item.location(run.bids_dir) for item in record.inputs]
         if record.failures:
@@ -165,6 +168,10 @@ def _measurement(record: Record, result: Result, scanner: str, run: Run) -> Meas
 def _read_tables(found: Gathered, run: Run, options: CohortOptions) -> None:
     tables = read_feature_tables(options.feature_tables, found.roster)
     found.notes += tables.notes
+    found.impossible = [entry for entry in tables.impossible if entry[0] not in found.left_out]
+    if found.impossible:
+        cells = (f"sub-{name} {feature} = {value:g}" for name, feature, value in found.impossible)
+        found.notes.append(f"Impossible values, taken as missing: {listing(cells)}.")
     for (name, session), row in sorted(tables.values.items()):
         if name in found.left_out or not is_selected(run.selection, TABLE, {"ses": session}):
             continue

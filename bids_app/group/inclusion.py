@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import pandas as pd
 
 from bids_app.core.errors import listing
-from bids_app.evaluation.cohort import Feature
+from bids_app.evaluation.cohort import TABLE, Feature
 from bids_app.evaluation.results import RecipeResult
 from bids_app.evaluation.screening import screen
+from bids_app.group.assembly import Assembly
 from bids_app.group.gathering import Gathered, Measurement
 
 
@@ -57,12 +58,22 @@ def summary(found: Gathered, results: list[RecipeResult]) -> Iterator[str]:
                 f"{result.name}, {plan.contrast.name}: {listing(sizes)}; {len(contrast.trials)} "
                 f"variants ({len(contrast.skipped)} skipped), primary {contrast.primary.name}"
             )
+            if result.cohort.tested.any() and not contrast.primary.tested:
+                yield f"{result.name}, {plan.contrast.name}: NOTE no test participant can be scored"
         yield from (f"{result.name}, SKIPPED {name}: {why}" for name, why in result.skipped.items())
         by_reason = defaultdict(list)
-        for name, reason in result.left_out.items() if result.contrasts else ():
-            by_reason[reason].append(f"sub-{name}")
+        for name, reason in result.left_out.items():
+            if result.contrasts or name in found.left_out:
+                by_reason[reason].append(f"sub-{name}")
         for reason, names in by_reason.items():
             yield f"{result.name}, not trained on ({reason}): {listing(names, 8)}"
+
+
+def sources(assembly: Assembly) -> Iterator[str]:
+    """Where each person's measures will come from."""
+    for row in assembly.rows:
+        scans = (f"{m.channel} from {m.source} on {m.scanner}" for m in row.measurements)
+        yield f"sub-{row.person.id} ({row.person.label or 'no label'}): {listing(scans) or 'nothing'}"
 
 
 def tables(found: Gathered) -> dict[str, pd.DataFrame]:
@@ -84,7 +95,8 @@ def _implausible(found: Gathered) -> pd.DataFrame:
     for scans in found.measurements.values():
         for item in scans:
             kinds[item.channel, item.source].append(item)
-    flags = []
+    reason = "impossible, and taken as missing"
+    flags = [(f"sub-{name}", TABLE, *cell, reason) for name, *cell in found.impossible]
     for (channel, source), scans in sorted(kinds.items()):
         values = pd.DataFrame([item.values for item in scans])
         values.columns = [Feature.name_of(channel, *key) for key in values.columns]

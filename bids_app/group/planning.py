@@ -59,12 +59,16 @@ class Planner:
 
     @cached_property
     def targets(self) -> set[str]:
-        """Age or sex, if it is the label or fixes it: then it is no feature, and not corrected."""
+        """Age or sex, if it is the label or fixes it: then it is no feature, and not corrected.
+
+        When sex is the label, head size is one of its effects and no confound.
+        """
         rows, y = self.candidates, self.codes[self.candidates]
         sex = self.cohort.sex_column(rows)
         columns = {AGE: AGE, **({SEX: sex} if sex else {})}
         fixing = {w for w, name in columns.items() if _separates(self.cohort.column(name)[rows], y)}
-        return fixing | self.labelled_by
+        targets = fixing | self.labelled_by
+        return targets | {HEAD_SIZE} if SEX in self.labelled_by else targets
 
     def variant(self, variant: Variant) -> Trial:
         rows = self.candidates

@@ -74,6 +74,8 @@ def _summary(model: Model, findings: list[Finding]) -> list[str]:
     for finding in findings:
         if finding.probabilities is not None:
             answer = f"{finding.label(classes)} ({finding.probabilities.max():.2f})"
+            if len(possible := finding.possible(classes)) > 1:
+                answer = f"{' or '.join(possible)}; most likely {answer}"
             remarks = "".join(f"; {text}" for text in (*finding.flags, *finding.notes))
             lines.append(
                 f"sub-{finding.participant}: {'no label' if finding.flags else answer}{remarks}"

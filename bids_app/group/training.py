@@ -19,6 +19,7 @@ from bids_app.group.models import build_model
 from bids_app.group.planning import Planner, Unsupported, contrasts_for
 from bids_app.group.running import Bench
 from bids_app.group.trials import plan_contrast
+from bids_app.recipes.features import check_names
 from bids_app.recipes.loader import load_recipe
 from bids_app.recipes.schema import Recipe
 from bids_app.reports.group import Study, group_page
@@ -52,6 +53,8 @@ def train(run: Run, options: CohortOptions, training: TrainingOptions) -> list[P
         writing.write_features(run.output_dir / "group", session.found)
     planned = [_plan(recipe, session) for recipe in recipes]
     results = [result for _, _, result in planned]
+    for recipe, assembly, _ in planned if run.dry_run else ():
+        print(*(f"{recipe.name}, {line}" for line in inclusion.sources(assembly)), sep="\n")
     for line in inclusion.summary(session.found, results):
         print(line) if run.dry_run else say(line)
     if not any(result.contrasts for result in results):
@@ -80,6 +83,8 @@ def train(run: Run, options: CohortOptions, training: TrainingOptions) -> list[P
         is_simulated(run.bids_dir),
         training.seed,
     )
+    if flagged := sorted(set(study.tables["Implausible values"]["participant_id"])):
+        say(f"NOTE Implausible values, listed in group/flags.tsv: {listing(flagged)}.")
     writing.write_study_tables(run.output_dir / "group", study)
     say(f"Report: {write_text(page, group_page(study))}")
     return session.found.files
@@ -88,6 +93,7 @@ def train(run: Run, options: CohortOptions, training: TrainingOptions) -> list[P
 def _plan(recipe: Recipe, session: Session) -> tuple[Recipe, Assembly, RecipeResult]:
     assembly = assemble(session.found, recipe, session.options)
     cohort, label_column = assembly.cohort, session.found.roster.label_column
+    check_names(recipe, cohort)
     result = RecipeResult(recipe.name, cohort, [], {}, {}, list(assembly.notes))
     if not len(cohort):
         result.skipped["every contrast"] = "nobody has the kinds of scan that this recipe needs"
@@ -123,7 +129,7 @@ def _evaluate(recipe: Recipe, assembly: Assembly, result: RecipeResult, session:
             bench.templates.get(primary, {}),
             is_simulated(session.run.bids_dir),
         )
-        writing.write_model(folder / contrast.contrast.folder, model)
+        writing.write_primary(folder / contrast.contrast.folder, model, contrast)
         new[contrast.contrast.name] = assess(
             model, session.found, unlabelled, session.run, session.options
         )

@@ -134,7 +134,7 @@ def _varies(values: np.ndarray) -> bool:
 def _notes(result: ContrastResult, planner: Planner) -> Iterator[str]:
     cohort, plan = planner.cohort, result.primary.experiment
     yield from absent_features(planner.recipe.feature_sets, cohort, planner.candidates)
-    for what in sorted(planner.targets):
+    for what in sorted(planner.targets & {AGE, SEX}):
         yield f"The classes follow from {what}, so it is neither a feature nor corrected for."
     if plan.procedure.needs_controls:
         controls = plan.rows[cohort.controls[plan.rows]]

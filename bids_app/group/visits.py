@@ -57,7 +57,8 @@ def _repeats(person: Participant, channel: str, scans: list[Measurement]) -> str
     names = sorted({scan.name for scan in scans})
     return (
         f"sub-{person.id} has {channel} more than once ({listing(names)}). "
-        "Choose one with --session-label or --bids-filter-file, or leave them out with --exclude."
+        'Choose one with --session-label or --bids-filter-file ("run": [1, null] keeps first runs '
+        "and scans with no run), or leave them out with --exclude."
     )
 
 

@@ -61,8 +61,11 @@ def clear_tables(folder: Path) -> None:
         path.unlink()
 
 
-def write_model(folder: Path, model: Model) -> None:
+def write_primary(folder: Path, model: Model, result: ContrastResult) -> None:
+    """The model and its scores, which are ready long before the other variants'."""
     clear_tables(folder)
+    scores = (row[:-1] for row in _metrics(result) if row[1] == result.primary.name)
+    write_table(folder / "primary.tsv", _METRICS[:-1], scores)
     save_model(folder / "model", model)
     write_text(folder / "model" / "model_card.html", model_card(model))
 

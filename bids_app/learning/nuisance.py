@@ -15,6 +15,8 @@ from bids_app.learning.columns import column_means
 FEWEST_ROWS = 10  # to correct a column, or to use a covariate
 FEWEST_ON_SCANNER = 5  # with fewer, a scanner's offset is shrunk; a new scanner needs as many
 UNPROVEN, PROVEN = 0.02, 0.001  # p-values between which a class effect is phased in
+MILD, GRAVE = 0.3, 0.55  # shares of a class that the nuisance terms explain
+LENIENCY = 20  # by which those p-values grow where the confounding is mild
 FREE = 1e-7  # the ridge on a term that is not to be shrunk
 
 
@@ -80,13 +82,22 @@ class Nuisance:
         residuals = X - np.hstack([self.design, apart @ contrasts]) @ np.vstack(
             [solver @ X, effects]
         )
-        return contrasts @ _gated(effects, residuals, seen.mean(axis=0), len(X) - spent, rotated)
+        axes, effects, p = _tested(effects, residuals, seen.mean(axis=0), len(X) - spent, rotated)
+        p = np.clip(p / _leniency(groups, apart), PROVEN, UNPROVEN)
+        return contrasts @ axes @ (np.log(p / UNPROVEN) / np.log(PROVEN / UNPROVEN) * effects)
 
 
-def _gated(
+def _leniency(groups: np.ndarray, apart: np.ndarray) -> float:
+    """Where the nuisance terms say little of the classes, little can leak: ask for less proof."""
+    total = _squares(groups - groups.mean(axis=0))
+    explained = 1 - _squares(apart)[total > 1e-9] / total[total > 1e-9]
+    return float(LENIENCY ** np.clip((GRAVE - explained.max()) / (GRAVE - MILD), 0, 1))
+
+
+def _tested(
     effects: np.ndarray, residuals: np.ndarray, present: np.ndarray, dof: float, rotated: bool
-) -> np.ndarray:
-    """Keep the significant part of `effects` (contrasts, p), whose errors are like a residual's.
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The principal axes of `effects` (contrasts, p), the effects along them, and their p-values.
 
     Each principal contrast is tested over all columns together and, unless they are rotated,
     column by column. `present` is the share of each column that was measured.
@@ -99,8 +110,7 @@ def _gated(
     if not rotated:
         ratio = effects**2 * present / (_squares(residuals) / own_dof + 1e-30 * spread**2 + 1e-300)
         p = np.minimum(p, effects.size * fdtrc(1, own_dof, ratio))
-    gate = np.log(np.clip(p, PROVEN, UNPROVEN) / UNPROVEN) / np.log(PROVEN / UNPROVEN)
-    return axes @ (gate * effects)
+    return axes, effects, p
 
 
 def _principal_contrasts(rows: np.ndarray, c: int, dof: float) -> tuple[np.ndarray, np.ndarray]:

@@ -46,7 +46,7 @@ def measure_person(receipt: Path, person: Person, run: Run, options: Participant
     except Refusal as refusal:
         scans, failures = [], [f"sub-{person.label}: {refusal}"]
     chosen = [s for s in scans if is_selected(run.selection, s.source.datatype, s.source.entities)]
-    _remove_outdated(person, scans, chosen, output)
+    _remove_outdated(person, scans, chosen, run)
 
     offers: list[Offer] = []
     final = True
@@ -62,17 +62,20 @@ def measure_person(receipt: Path, person: Person, run: Run, options: Participant
     )
     files = [path.relative_to(output) for path in (page, *record_paths(output, person.label))]
     names = [*files, *(name for record in records for name in record.files)]
-    write_json(receipt, {"final": final, "failures": failures, "files": names})
+    write_json(
+        receipt, {"final": final, "scans": len(chosen), "failures": failures, "files": names}
+    )
 
 
-def _remove_outdated(person: Person, scans: list[Scan], chosen: list[Scan], output: Path) -> None:
+def _remove_outdated(person: Person, scans: list[Scan], chosen: list[Scan], run: Run) -> None:
     """Remove the results that are about to be redone, and those whose scan has gone."""
     found, redone = ({(s.name, s.source.datatype) for s in some} for some in (scans, chosen))
     roots = {str(file.root) for file in person.files}
-    for record in read_records(output, person.label):
-        key = (record.name, record.datatype)
-        if key in redone or (key not in found and record.inputs[0].root in roots):
-            remove_record(output, record)
+    for record in read_records(run.output_dir, person.label):
+        key, main = (record.name, record.datatype), record.inputs[0]
+        is_stale = any(item.has_changed(run.bids_dir) for item in record.inputs)
+        if key in redone or is_stale or (key not in found and main.root in roots):
+            remove_record(run.output_dir, record)
 
 
 def _measure(

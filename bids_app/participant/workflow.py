@@ -67,7 +67,10 @@ def _is_finished(receipt: Path, run: Run) -> bool:
 
 
 def _report(receipts: dict[str, Path], measured: int, run: Run) -> Exit:
-    failures = {label: read_json(path)["failures"] for label, path in receipts.items()}
+    contents = {label: read_json(path) for label, path in receipts.items()}
+    if empty := [f"sub-{label}" for label, content in contents.items() if not content["scans"]]:
+        say(f"NOTE No scans were found for {listing(empty)}.")
+    failures = {label: content["failures"] for label, content in contents.items()}
     failed = [f"sub-{label}" for label, causes in failures.items() if causes]
     for causes in failures.values():
         for cause in causes:

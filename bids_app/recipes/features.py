@@ -1,21 +1,34 @@
 """Turn a recipe's choice of features into the blocks that a cohort really has."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import product
 
 import numpy as np
 
-from bids_app.core.errors import Refusal, listing
+from bids_app.core.errors import Exit, Refusal, listing
 from bids_app.core.images import Array
 from bids_app.evaluation.blocks import Block, Column
 from bids_app.evaluation.cohort import AGE, HEAD_SIZE, PARTICIPANTS, TABLE, Cohort, Feature
-from bids_app.evaluation.voxels import UNLABELLED, VoxelRegion, aal_regions
-from bids_app.recipes.schema import FeatureSet
+from bids_app.evaluation.voxels import UNLABELLED, VoxelRegion, aal_regions, region_names
+from bids_app.recipes.files import unknown
+from bids_app.recipes.schema import FeatureSet, Recipe
 
 AAL = "aal"
 DATATYPES = ("pet", "spect", "anat", "dwi", TABLE, PARTICIPANTS)
 SEX = "sex"
+_MEASURES = {
+    "volume",
+    "midsagittal_area",
+    "fa",
+    "md",
+    "ad",
+    "rd",
+    "mean",
+    "sbr",
+    "putamen_caudate_ratio",
+}
 
 
 def wants(chosen: FeatureSet, channel: str) -> bool:
@@ -45,15 +58,29 @@ def select_blocks(sets: Iterable[FeatureSet], cohort: Cohort, rows: Array) -> tu
     return tuple(b if isinstance(b, Block) else Block(*b, tuple(columns[b])) for b in blocks)
 
 
+def check_names(recipe: Recipe, cohort: Cohort) -> None:
+    """Refuse a region or measure that neither parkdx nor this cohort has: it is a typo."""
+    regions = region_names() | {"intracranial"} | {feature.region for feature in cohort.features}
+    measures = _MEASURES | {feature.measure for feature in cohort.features if feature.measure}
+    for chosen in (chosen for chosen in recipe.feature_sets if not chosen.map):
+        in_ratios = (region for ratio in chosen.ratios for region in ratio.split("/"))
+        named = [
+            ("region", name, regions) for name in (*chosen.regions, *chosen.without, *in_ratios)
+        ]
+        for what, name, known in named + [("measure", name, measures) for name in chosen.measures]:
+            if not any(_matches(one, [name]) for one in known):
+                raise Refusal(f"{recipe.name}: {unknown(what, name, known)}", Exit.USAGE)
+
+
 def absent_features(sets: Iterable[FeatureSet], cohort: Cohort, rows: Array) -> list[str]:
     """What was asked for by name, in a channel that these rows have, and that none of them has."""
     notes, absent = [], []
     for chosen in sets:
         for channel in [] if chosen.map else _channels(chosen, cohort, rows):
-            for region, measure in product(chosen.regions, chosen.measures):
-                named = [Feature(channel, region, side, measure) for side in chosen.hemispheres]
-                if not any(np.isfinite(cohort.column(f.name)[rows]).any() for f in named):
-                    absent += [] if "*" in region + measure else [f"{region} {measure}"]
+            for region, measure in product(chosen.regions, chosen.measures or ("*",)):
+                one = replace(chosen, regions=(region,), measures=(measure,), ratios=())
+                if not select_blocks([one], cohort, rows):
+                    absent.append(f"{region} {measure}".removesuffix(" *"))
             if chosen.per_intracranial and not _has_head_size(cohort, channel, rows):
                 notes.append("Most people have no intracranial volume, so volumes are uncorrected.")
     if absent:

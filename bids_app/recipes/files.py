@@ -16,6 +16,8 @@ _MERGED = ("features", "parts", "validation")
 def locate(name_or_file: str) -> Path:
     path = _BUILT_IN.get(name_or_file, Path(name_or_file))
     if not path.is_file():
+        if path.suffix:
+            raise Refusal(f"{path}: no such file. Check --recipe.", Exit.MISSING_INPUT)
         message = unknown("recipe", name_or_file, _BUILT_IN)
         raise Refusal(f"{message} Or give the path of a TOML file.", Exit.USAGE)
     return path

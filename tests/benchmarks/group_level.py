@@ -9,19 +9,30 @@ from pathlib import Path
 
 import numpy as np
 from sklearn.model_selection import StratifiedKFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
+from bids_app.core.labels import Contrast
 from bids_app.dataset.images import load_image
 from bids_app.evaluation import voxels
+from bids_app.learning.forest import TunedForest
+from bids_app.learning.logistic import TunedLogistic
 from bids_app.learning.multiple_kernel import CS, simplex_grid
+from bids_app.learning.svm import TunedSVC
+from bids_app.recipes.loader import load_recipe
 from tests import studies
 from tests.benchmarks.commands import timed
 from tests.benchmarks.timing import cpu_seconds, main
-from tests.learning.peers import multiple_kernel_loop
+from tests.learning.peers import grid_search, multiple_kernel_loop
 
 PLANTED = {"MSA-P": ("aal_putamen", "aal_caudate"), "PSP": ("aal_putamen", "aal_thalamus")}
 SHAPE = {"PSP": ("midbrain",), "MSA-P": ("putamen",), "MSA-C": ("pons",)}
 ONLY = 'analyses = []\nvariants = {{features = "{}", prepare = "{}", learner = "{}"}}\n'
+GRID = """[[variants]]
+features = ["volumes", "dti", "volumes+dti"]
+prepare = ["controls", "patients"]
+learner = {}"""
 
 
 def roster(scale, **sizes):
@@ -120,28 +131,37 @@ def svc_loop(paths, y, share):
 def chougar(folder, scale):
     people = roster(scale, HC=94, PD=119, PSP=51, MSA_P=35, MSA_C=23)
     people["cohort"] = np.where(np.arange(len(people)) % 9 < 5, "training", "replication")
-    start = studies.table_study(folder, people, effect=1.5, channels=("anat", "dwi"), seed=32)
-    start, size = (*start, "--test-cohort", "cohort=replication"), f"{len(people):,} people"
-    grid = 'variants = {{features = {}, prepare = ["controls", "patients"], learner = {}}}'
-    features, learners = ["volumes", "dti", "volumes+dti"], ["logistic", "linear_svm", "rbf_svm"]
-    if scale == 1:
-        quick = studies.recipe(folder, "chougar2020", grid.format(features, learners))
-        yield timed(
-            "chougar2020 but its forests: 8 contrasts x 18 variants x 50 splits",
-            size,
-            *start,
-            "--recipe",
-            quick,
+    table = studies.measures(people, effect=1.5, channels=("anat", "dwi"), seed=32)
+    start = (*studies.table_study(folder, people, table), "--test-cohort", "cohort=replication")
+    quick = {"logistic": TunedLogistic(), "linear_svm": TunedSVC(), "rbf_svm": TunedSVC("rbf")}
+    jobs = [("logistic and SVMs", quick, 50), ("forests", {"forest": TunedForest()}, 2)]
+    if scale > 1:
+        jobs = [("logistic", {"logistic": TunedLogistic()}, 50)]
+    for title, learners, splits in jobs:
+        text = f"validation.repeats = {splits}\n" + GRID.format(list(learners))
+        what = (
+            f"chougar2020's {title}: 8 contrasts x {6 * len(learners)} variants x {splits} splits"
         )
-    else:
-        quick = studies.recipe(folder, "chougar2020", grid.format(features[:1], learners[:1]))
-        yield timed(
-            "chougar2020, logistic on volumes: 8 contrasts x 50 splits",
-            size,
-            *start,
-            "--recipe",
-            quick,
-        )
+        own = studies.recipe(folder, "chougar2020", text)
+        row = timed(what, f"{len(people):,} people", *start, "--recipe", own)
+        contrasts = load_recipe("chougar2020").options.contrasts[:: 7 if splits < 50 else 1]
+        fits = [
+            pipeline_seconds(learner, people, table, contrast)
+            for learner in learners.values()
+            for contrast in contrasts
+        ]
+        row.peer = f"GridSearchCV pipelines, from {len(fits)} fits"
+        row.peer_seconds = np.mean(fits) * 8 * 6 * len(learners) * (splits + 1)
+        yield row
+
+
+def pipeline_seconds(learner, people, table, contrast):
+    """One split's search, on as many columns as the three sets of features have on average."""
+    y = np.array(Contrast.parse(contrast).codes(people.diagnosis))
+    rows = np.flatnonzero((y >= 0) & (people.cohort == "training"))
+    rows = np.delete(rows, slice(None, None, 5))
+    pipeline = make_pipeline(StandardScaler(), grid_search(learner, 39))
+    return cpu_seconds(pipeline.fit, table.iloc[rows, 2:41].to_numpy(), y[rows])[1]
 
 
 def marquand(folder, scale):

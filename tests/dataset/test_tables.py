@@ -59,6 +59,7 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, text):
         (CLEAN.replace("61.5", "-999"), "line 2: the age"),
         (CLEAN.replace("sub-002", ""), "line 3: no ID"),
         (CLEAN.replace("PD", '"PD'), "quote is never closed"),
+        (CLEAN.replace("\tM\n", "\t1\n"), "sex is F or M for some people and 1"),
         (CLEAN.encode("utf-16"), "UTF-8"),
         ("\n", "empty"),
     ],
@@ -147,6 +148,24 @@ def test_the_label_site_and_id_never_become_features_under_any_name(tmp_path):
     sides = {f"anat_putamen_{side}_volume": v for side, v in (("L", 9), ("R", 11), ("both", 10))}
     assert values == {"free water": 15, **sides}
     assert "ignored: 7" in found.notes[0]
+
+
+def test_a_row_counter_is_never_taken_for_the_id(tmp_path):
+    people = roster(tmp_path, "id,group\n1,PD\n2,PD\n")
+    (tmp_path / "t.csv").write_text(",SubjID,x\n0,1,10\n1,2,20\n")
+    found = read_feature_tables((tmp_path / "t.csv",), people).values
+    assert {name: list(row.values()) for (name, _), row in found.items()} == {"1": [10], "2": [20]}
+    (tmp_path / "t.csv").write_text(",who,x\n0,1,10\n1,2,20\n")
+    with pytest.raises(Refusal, match="only counts the rows"):
+        read_feature_tables((tmp_path / "t.csv",), people)
+
+
+def test_codes_for_no_value_are_missing_and_never_averaged(tmp_path):
+    people = roster(tmp_path, CLEAN)
+    (tmp_path / "t.csv").write_text("id,Left-Putamen,Right-Putamen\n01,-999,4000\n002,0,4100\n")
+    found = read_feature_tables((tmp_path / "t.csv",), people)
+    assert [list(row.values()) for row in found.values.values()] == [[4000], [4100]]
+    assert [value for *_, value in found.impossible] == [-999, 0]
 
 
 def test_tables_whose_ids_lost_their_zeros_are_refused_showing_both_kinds(tmp_path):

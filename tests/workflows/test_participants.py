@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -76,6 +77,24 @@ def test_sessions_run_one_by_one_add_up_and_a_removed_scan_takes_its_results(tmp
     assert sessions() == ["ses-1", "ses-2"]
     (folder / "sub-01_ses-1/stats/aseg.stats").unlink()
     assert parkdx(*command) == 0 and sessions() == ["ses-2"]
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_scan_that_has_gone_is_never_trained_on(tmp_path, is_copied):
+    stats_study(tmp_path / "a", 6)
+    write(people({"PD": 3, "PSP": 4}), tmp_path / "a/bids/participants.tsv")
+    scan = freesurfer_files.write(tmp_path / "a/bids/sub-p0006/pet/sub-p0006_pet.nii", "broken")
+    assert parkdx(tmp_path / "a/bids", tmp_path / "a/out", "participant") == Exit.FAILED
+    if is_copied:
+        home = shutil.copytree(tmp_path / "a", tmp_path / "b")
+        (home / scan.relative_to(tmp_path / "a")).rename(home / "bids/sub-p0006/pet/other.nii")
+    else:
+        home = tmp_path / "a"
+        shutil.rmtree(scan.parent)
+    command = home / "bids", home / "out"
+    assert parkdx(*command, "group") == Exit.BAD_DATA
+    assert parkdx(*command, "participant") == parkdx(*command, "group", "--permutations", 0) == 0
+    assert read(home / "out/group/failed.tsv").empty
 
 
 def test_a_full_disk_leaves_no_partial_file_and_the_rerun_finishes(tmp_path, monkeypatch, capsys):

@@ -136,6 +136,14 @@ def test_missing_features_never_give_a_confident_answer(trained, tmp_path):
     assert (code, rows) == (Exit.BAD_DATA, None)
 
 
+def test_gaps_in_the_features_that_matter_withhold_the_label(trained, tmp_path):
+    def without_the_signal(table):
+        return table.loc[:, ~table.columns.str.contains("midbrain|third_ventricle|pallidum")]
+
+    _, rows = new_people(tmp_path, model_of(trained), {"PSP": 1}, change=without_the_signal)
+    assert pd.isna(rows.predicted[0]) and "of the model's weight" in rows["flags"][0]
+
+
 def test_a_second_model_keeps_the_first_ones_predictions(trained, tmp_path):
     for name in ("multimodal", "chougar2020"):
         new_people(tmp_path, model_of(trained, name), {"PD": 2})

@@ -61,7 +61,8 @@ def test_chougar_scores_a_replication_cohort_that_influences_nothing(tmp_path):
     roster.loc[patients, "diagnosis"] = roster.diagnosis[patients].to_numpy()[::-1]
     assert parkdx(*table_study(tmp_path / "b", roster, table), *options) == 0
     second = tmp_path / "b/out/group/chougar2020"
-    assert snapshot(first / "PD-vs-PSP") == snapshot(second / "PD-vs-PSP")
+    assert snapshot(first / "PD-vs-PSP/model") == snapshot(second / "PD-vs-PSP/model")
+    assert read(first / "PD-vs-PSP/weights.tsv").equals(read(second / "PD-vs-PSP/weights.tsv"))
     pd.testing.assert_frame_equal(
         *(read(f / "metrics.tsv").query("split == 'cv'") for f in (first, second))
     )
@@ -138,6 +139,15 @@ def test_the_label_is_never_its_own_feature(tmp_path):
     assert table.query("metric == 'auc'").value.max() < 0.8
 
 
+@pytest.mark.parametrize(
+    "typo", ['regions = ["pons", "putamn"]', 'without = "putamn"', 'measures = "volum"']
+)
+def test_a_misspelt_region_or_measure_is_refused(tmp_path, capsys, typo):
+    mine = recipe(tmp_path, "multimodal", f'features.all = {{channels = "anat", {typo}}}')
+    assert parkdx(*table_study(tmp_path), "--recipe", mine) == Exit.USAGE
+    assert "Did you mean" in capsys.readouterr().err
+
+
 def test_markup_in_labels_stays_text(tmp_path):
     roster = people({"<script>x</script>": 6, "=$1^{$/..": 6})
     assert parkdx(*table_study(tmp_path, roster), "--permutations", 0) == 0
@@ -145,6 +155,12 @@ def test_markup_in_labels_stays_text(tmp_path):
     assert len(pages) == 2
     assert all("&lt;script&gt;" in p.read_text() and "<script" not in p.read_text() for p in pages)
     assert "'=$1^{$/.." in set(read(tmp_path / "out/group/multimodal/predictions.tsv").true)
+
+
+def test_a_dry_run_names_each_persons_sources_and_writes_nothing(tmp_path, capsys):
+    assert parkdx(*table_study(tmp_path), "--dry-run") == 0
+    assert "sub-p0013 (PD): anat from table on B" in capsys.readouterr().out
+    assert not (tmp_path / "out").exists()
 
 
 def test_nothing_to_run_is_refused_with_the_labels_found(tmp_path, capsys):
