@@ -139,7 +139,7 @@ def _check_one_coding(sexes: set[str], path: Path) -> None:
     if codes and sexes & {"F", "M"}:
         raise Refusal(
             f"{path}: sex is F or M for some people and {listing(codes)} for others, and which "
-            "code is which cannot be guessed. Write F or M throughout, and n/a where it is not known."
+            "code is which cannot be guessed. Write F, M or n/a throughout."
         )
 
 

@@ -73,7 +73,8 @@ def sources(assembly: Assembly) -> Iterator[str]:
     """Where each person's measures will come from."""
     for row in assembly.rows:
         scans = (f"{m.channel} from {m.source} on {m.scanner}" for m in row.measurements)
-        yield f"sub-{row.person.id} ({row.person.label or 'no label'}): {listing(scans) or 'nothing'}"
+        label = row.person.label or "no label"
+        yield f"sub-{row.person.id} ({label}): {listing(scans) or 'nothing'}"
 
 
 def tables(found: Gathered) -> dict[str, pd.DataFrame]:

@@ -135,7 +135,7 @@ def _step(name: str, table: Any) -> Step:
         _check_among(f"option of {step.name}", option, parameters(step.name))
     y, rows = np.arange(12) % 2, np.arange(12)
     X = np.random.default_rng(0).normal(size=(12, 2))
-    blocks = (Block("table", "trial"),)
+    blocks = (Block("table", "probe"),)
     data = Data(blocks, np.zeros(2, int), X, {"table": y.astype(str)}, X[:, :0], y < 0, rows)
     try:
         if not step.part.is_learner:

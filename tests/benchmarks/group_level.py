@@ -3,6 +3,7 @@
 Peers that would take hours run a stated part of the job, and their time is multiplied up.
 """
 
+import shutil
 import tempfile
 import warnings
 from pathlib import Path
@@ -35,6 +36,12 @@ prepare = ["controls", "patients"]
 learner = {}"""
 
 
+def afresh(feature, size, *arguments):
+    """Timed with nothing left from an earlier row."""
+    shutil.rmtree(arguments[1] / ".work", ignore_errors=True)
+    return timed(feature, size, *arguments)
+
+
 def roster(scale, **sizes):
     return studies.people({name.replace("_", "-"): n * scale for name, n in sizes.items()}, seed=31)
 
@@ -47,7 +54,7 @@ def segovia(folder, scale):
     y = (people.diagnosis != "PD").to_numpy(int)
 
     whole = studies.recipe(folder, "segovia2017", ONLY.format("pet-brain", "", "svm"))
-    row = timed(
+    row = afresh(
         "whole-brain SVM from images, with report", size, *start, "--recipe", whole, *binary
     )
     row.peer, row.peer_seconds = (
@@ -58,7 +65,7 @@ def segovia(folder, scale):
 
     count = 1000 if scale == 1 else 0
     primary = studies.recipe(folder, "segovia2017", ONLY.format("pet-regions", "top5", "mkl"))
-    row = timed(
+    row = afresh(
         f"segovia2017's primary variant, {count:,} permutations",
         size,
         *start,
@@ -73,7 +80,7 @@ def segovia(folder, scale):
     row.peer_seconds = svc_loop(paths, y, share) * share * (10 * (count + 1) + 1)
     yield row
     if scale == 1:
-        yield timed(
+        yield afresh(
             "segovia2017, every variant, no permutations",
             size,
             *start,
@@ -143,7 +150,7 @@ def chougar(folder, scale):
             f"chougar2020's {title}: 8 contrasts x {6 * len(learners)} variants x {splits} splits"
         )
         own = studies.recipe(folder, "chougar2020", text)
-        row = timed(what, f"{len(people):,} people", *start, "--recipe", own)
+        row = afresh(what, f"{len(people):,} people", *start, "--recipe", own)
         contrasts = load_recipe("chougar2020").options.contrasts[:: 7 if splits < 50 else 1]
         fits = [
             pipeline_seconds(learner, people, table, contrast)
@@ -172,10 +179,10 @@ def marquand(folder, scale):
     )
     size = f"{len(people)} people"
     if scale == 1:
-        yield timed("marquand2013, whole", size, *start, "--recipe", "marquand2013")
+        yield afresh("marquand2013, whole", size, *start, "--recipe", "marquand2013")
     else:
         primary = studies.recipe(folder, "marquand2013", ONLY.format("momentum-motor", "", "gp"))
-        yield timed(
+        yield afresh(
             "marquand2013's primary variant, one contrast",
             size,
             *start,
@@ -194,7 +201,7 @@ def multimodal(folder, scale):
     if scale == 1:
         studies.image_study(folder, people, ["momentum"], SHAPE, 0.3, 34, "anat")
     size = f"{len(people):,} people"
-    yield timed(
+    yield afresh(
         f"default group, {what}", size, *start, *(() if scale == 1 else ("--permutations", 0))
     )
     model = folder / "out/group/multimodal/PD-vs-MSA-vs-PSP/model"
