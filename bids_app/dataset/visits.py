@@ -53,7 +53,8 @@ def _sessions(table: pd.DataFrame, path: Path) -> dict[str, Visit]:
 
 
 def _days(table: pd.DataFrame, path: Path) -> dict[int, float]:
-    column, days = find_column(table, "acq_time"), {}
+    column = find_column(table, "acq_time")
+    days: dict[int, float] = {}
     for line, when in table[column].items() if column else ():
         try:
             days |= {line: float(date.fromisoformat(when[:10]).toordinal())} if when else {}
