@@ -23,6 +23,7 @@ from bids_app.group.stores import Warehouse
 from bids_app.recipes.schema import Options
 
 _FOLDS_A_TASK = 25
+_LARGE = 500  # people, from which a fold takes long enough for smaller tasks
 _PERMUTATIONS_A_TASK = 10
 
 
@@ -60,7 +61,8 @@ class Bench:
         for trial in trials:
             plan = self._simplest(trial.experiment)
             folds = list(range(len(plan.folds(self.cohort))))
-            chunks = _chunks(folds, 1 if plan.fold_stores else _FOLDS_A_TASK)
+            size = _FOLDS_A_TASK if len(plan.members) < _LARGE else _FOLDS_A_TASK // 5
+            chunks = _chunks(folds, 1 if plan.fold_stores else size)
             tasks[trial] = [self._task(jobs.validate, plan, chunk) for chunk in chunks]
         self.runner([task for own in tasks.values() for task in own], f"{self.title}, {what}")
         for trial, own in tasks.items():

@@ -35,7 +35,7 @@ def stats_files(folder, count):
     )
 
 
-def pet_batch(folder, count=24):
+def pet_batch(folder, count):
     simulate_cohort(
         folder / "bids", sizes={"PD": count}, modalities=["pet"], spacing=2.0, seed=21, nprocs=2
     )
@@ -71,12 +71,9 @@ def run(scale=1):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         rows = list(stats_files(folder / "stats", 1000 * scale))
+        rows += pet_batch(folder / "pet", 24 * scale)
         if scale == 1:
-            rows += [
-                timed("--help", "", "--help"),
-                *pet_batch(folder / "pet"),
-                *one_patient(folder / "one"),
-            ]
+            rows += [timed("--help", "", "--help"), *one_patient(folder / "one")]
     return rows
 
 
