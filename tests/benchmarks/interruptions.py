@@ -8,6 +8,7 @@ import random
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from bids_app.core.errors import Exit
@@ -42,36 +43,40 @@ def finished_work(output):
 
 
 def killed(bids, output, level, calm, seconds):
-    """Each kill comes at a random share of what an undisturbed run has left to do."""
-    rng, done, kills = random.Random(0), {}, 0
-    for number in range(KILLS):
+    """Kill at random shares of an undisturbed run's time, until 20 kills have landed."""
+    rng, done, kills, midway = random.Random(0), {}, 0, 0
+    while kills < KILLS:
+        before = finished_work(output)
         process = subprocess.Popen(command(bids, output, *level), **QUIET)
-        time.sleep(rng.uniform(0.1, 0.3 + 0.3 * number / KILLS) * seconds * 0.6)
-        kills += process.poll() is None
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(rng.uniform(0.05, 0.9) * seconds)
         process.kill()
-        process.wait()
+        if process.wait() == 0:
+            assert snapshot(output) == calm
+            done = forget(output, level, rng, finished_work(output))
+            continue
         time.sleep(0.3)
         whole = {
-            name: digest for name, digest in snapshot(output).items() if not name.endswith(".part")
+            name: text for name, text in snapshot(output).items() if not name.endswith(".part")
         }
         assert whole.items() <= calm.items(), set(whole.items()) - set(calm.items())
-        done = finished_work(output) | done
-        if process.returncode == 0:
-            assert snapshot(output) == calm
-            done = forget(output, level, rng, done)
+        assert done.items() <= finished_work(output).items()
+        done = finished_work(output)
+        kills, midway = kills + 1, midway + (done != before)
     finish(bids, output, *level)
     assert snapshot(output) == calm
     assert done.items() <= finished_work(output).items()
-    return Row(f"kill {level[0]}", f"{kills} kills", seconds, note="same files; nothing redone")
+    note = f"{midway} came after new work had finished; same files, and nothing redone"
+    return Row(f"kill {level[0]}", f"{kills} kills", 0, note=note)
 
 
 def forget(output, level, rng, done):
-    """Undo some finished work, so that later kills still land inside the run."""
-    own = [path for path in done if (".work" in path.parts) == (level[0] == "group")]
+    """Undo most of the finished work, so that later kills still land inside the run."""
+    own = sorted(path for path in done if (".work" in path.parts) == (level[0] == "group"))
     (output / ".work/finished.json").unlink(missing_ok=True)
-    for path in rng.sample(own, len(own) * 2 // 3):
+    for path in rng.sample(own, len(own) * 9 // 10):
         path.unlink()
-    return {path: stamp for path, stamp in done.items() if path.exists()}
+    return finished_work(output)
 
 
 def full_disk(bids, folder, calm):
