@@ -34,7 +34,12 @@ def of_contrast(recipe: Recipe, result: ContrastResult, cohort: Cohort) -> dict[
     tables = {title: _scores(result.with_role(*roles)) for title, roles in _SECTIONS.items()}
     for trial in result.with_role(Role.SITES):
         tables["Leaving out one site at a time"] = _by_site(trial, cohort)
-    small = {"Held-out predictions": _confusion(primary), **_choices(primary), **result.tables}
+    over = ", over all repeats" * (primary.experiment.validation.repeats > 1)
+    small = {
+        f"Held-out predictions{over}": _confusion(primary),
+        **_choices(primary),
+        **result.tables,
+    }
     skipped = defaultdict(list)
     for name, reason in result.skipped.items():
         skipped[reason].append(name)

@@ -25,8 +25,8 @@ def with_interval(estimate: Estimate, metric: str = "") -> str:
     if np.isnan(value):
         return "n/a"
     if metric in ("auc", "brier", "log_loss", "calibration_error"):
-        return f"{value:.2f} ({low:.2f} to {high:.2f})"
-    return f"{percent(value)} ({100 * low:.0f} to {100 * high:.0f})"
+        return f"{value:.2f} ({low:.2f}\u2013{high:.2f})"
+    return f"{percent(value)} ({100 * low:.0f}\u2013{100 * high:.0f})"
 
 
 def headline(result: ContrastResult, metric: str) -> str:

@@ -7,7 +7,7 @@ from bids_app.core.caches import use_font_cache
 from bids_app.core.files import write_text
 from bids_app.core.settings import CohortOptions, ParticipantOptions, Run, TrainingOptions
 
-_SHORT = 'contrasts = ["PD:PSP"]\npermutations = 1\nvalidation = {folds = 3, repeats = 1}\n'
+_SHORT = 'contrasts = ["PD:PSP", "PD:MSA:PSP"]\npermutations = 1\nvalidation.repeats = 1'
 _RECIPES = ("multimodal", "segovia2017", "chougar2020", "marquand2013")
 
 
@@ -18,7 +18,7 @@ def warm(folder: Path) -> None:
     from bids_app.simulation.cohort import simulate_cohort
 
     run = Run(folder / "bids", folder / "out", folder / "work")
-    simulate_cohort(run.bids_dir, sizes={"PD": 4, "PSP": 4})
+    simulate_cohort(run.bids_dir, sizes={"PD": 4, "MSA-P": 4, "PSP": 4})
     run_participants(run, ParticipantOptions())
     paths = [write_text(folder / f"{n}.toml", f'extends = "{n}"\n{_SHORT}') for n in _RECIPES]
     run_training(run, CohortOptions(), TrainingOptions(tuple(map(str, paths))))

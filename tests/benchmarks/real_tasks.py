@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from tests import studies
+from tests.benchmarks.commands import timed
 from tests.benchmarks.timing import Row, main
 
-SEEDS = (11, 12, 13)
+SEEDS = (21, 22, 23, 24, 25)
 PRIMARY = {
     "multimodal": "analyses = []",
     "chougar2020": 'analyses = []\nvalidation.repeats = 1\nprimary = "volumes_patients_logistic"\n'
@@ -46,6 +47,17 @@ def ixi(data, folder):
     assert studies.parkdx(folder / "bids", folder / "out", "participant", "--nprocs", 2) == 0
     for column in ("sex", "age_group"):
         yield compare(f"IXI {column}", folder / "bids", folder / "out", "--label-column", column)
+    yield study_template(folder)
+
+
+def study_template(folder):
+    """The cost of marquand2013's template for each fold, on the scans that `ixi` measured."""
+    text = "study_template = true\n" + PRIMARY["marquand2013"]
+    own = studies.recipe(folder, "marquand2013", text)
+    start = folder / "bids", folder / "out", "group", "--label-column", "sex"
+    row = timed("marquand2013 with study templates", "30 people, 2 folds", *start, "--recipe", own)
+    row.note = f"{row.seconds / (3 * 30):.1f} CPU-s for each person and template"
+    return row
 
 
 def ds004604(data, folder):
