@@ -8,7 +8,7 @@ demo: $(VENV)/installed
 	$(BIN)/parkdx-demo demo
 
 test: $(VENV)/installed-test
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: $(VENV)/installed-test
 	$(BIN)/ruff check .

@@ -39,7 +39,10 @@ class ParticipantOptions:
 
 @dataclass(frozen=True)
 class CohortOptions:
-    """How people, labels and features are joined."""
+    """How people, labels and features are joined.
+
+    `trained_site_column` is a saved model's `site_column`, used if it is there and none is given.
+    """
 
     label_column: str | None = None
     site_column: str | None = None
@@ -48,6 +51,7 @@ class CohortOptions:
     volume_source: str | None = None
     exclude: Path | None = None
     max_interval: float = 365.0
+    trained_site_column: str | None = None
 
 
 @dataclass(frozen=True)

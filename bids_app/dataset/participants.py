@@ -67,7 +67,8 @@ def read_participants(bids_dir: Path, options: CohortOptions, need_labels: bool)
     sexes = _categories(table, find_column(table, *SEX_COLUMNS))
     _check_one_coding(set(sexes.values()), path)
     ages, tested = read_ages(table), _tested(table, options.test_cohort)
-    named = (label_column, options.site_column, options.test_cohort and options.test_cohort[0])
+    sites_named = (options.site_column, options.trained_site_column)
+    named = (label_column, *sites_named, options.test_cohort and options.test_cohort[0])
     fixed = (*LABEL_COLUMNS, *SITE_COLUMNS, *SEX_COLUMNS, *AGE_COLUMNS, id_column(table))
     reserved = frozenset(plain(name) for name in (*named, *fixed, "session_id") if name)
     scores = _scores(table, reserved)
@@ -86,7 +87,7 @@ def read_participants(bids_dir: Path, options: CohortOptions, need_labels: bool)
         )
         for line, *cells in table.itertuples()
     }
-    sites = _site_columns(table, people, options.site_column)
+    sites = _site_columns(table, people, *sites_named)
     return Roster(dict(sorted(people.items())), label_column or "", sites, reserved)
 
 
@@ -172,10 +173,11 @@ def _scores(table: pd.DataFrame, reserved: frozenset[str]) -> dict[str, dict[int
 
 
 def _site_columns(
-    table: pd.DataFrame, people: dict[str, Participant], asked: str | None
+    table: pd.DataFrame, people: dict[str, Participant], asked: str | None, trained: str | None
 ) -> tuple[str, ...]:
     known = {plain(column) for column in table.columns}
     known.update(name for p in people.values() for v in p.visits.values() for name in v.cells)
+    asked = asked or (trained if trained and plain(trained) in known else None)
     if asked and plain(asked) not in known:
         _required(table, None, repr(asked), "No sessions table has it either. Check --site-column.")
     return tuple(name for name in ([asked] if asked else SITE_COLUMNS) if plain(name) in known)

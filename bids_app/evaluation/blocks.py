@@ -122,14 +122,3 @@ class Data:
             X=self.X[:, kept],
             scanners={block.channel: self.scanners[block.channel] for block in blocks},
         )
-
-    def with_rows(self, rows: Array) -> "Data":
-        return replace(
-            self,
-            X=self.X[rows],
-            scanners={channel: names[rows] for channel, names in self.scanners.items()},
-            covariates=self.covariates[rows],
-            controls=self.controls[rows],
-            person=self.person[rows],
-            spans={},
-        )

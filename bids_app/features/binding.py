@@ -1,20 +1,18 @@
 """Regional means of an uptake image, and the binding ratios that follow from them."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from bids_app import reference
 from bids_app.core.extraction import Measure
 from bids_app.core.images import Array, Atlas, Grid, Image
+from bids_app.features.unions import Key, unions_of
 from bids_app.imaging.resampling import label_fractions, smooth
 
 LEAST_COVERAGE = 0.5
 LEAST_BINDING = 0.1
 STRIATAL = ("caudate", "putamen", "anterior_putamen", "posterior_putamen", "striatum")
-Key = tuple[str, str]
 
 
 class Regions(NamedTuple):
@@ -37,7 +35,7 @@ class Regions(NamedTuple):
         on_grid = fractions.sum(axis=1)
         # Probing and counting differ a little, so only a clear shortfall means a region is cut.
         sizes = np.where(on_grid < 0.8 * whole, whole, on_grid)
-        return cls(fractions, sizes, dict(_rows(list(atlas.regions.values()))))
+        return cls(fractions, sizes, dict(unions_of(list(atlas.regions.values()))))
 
     def measure(self, image: Image) -> tuple[dict[Key, float], dict[Key, float]]:
         """Each row's mean, and the share of it that is covered. One side is never the pair."""
@@ -90,19 +88,3 @@ def binding_rows(means: dict[Key, float], reference_region: str) -> list[Measure
 
 def _ratio(binding: float, other: float) -> float:
     return binding / other if other >= LEAST_BINDING else np.nan
-
-
-def _rows(keys: list[Key]) -> Iterator[tuple[Key, list[int]]]:
-    """Each region, and each composite that the atlas has all of, whole or in parts."""
-    names = dict.fromkeys(region for region, _ in keys)
-    unions = {name: {name} for name in names}
-    for composite, parts in reference.COMPOSITES.items():
-        members = {name for name in names if set(reference.parts(name)) <= set(parts)}
-        if {part for name in members for part in reference.parts(name)} == set(parts):
-            unions[composite] = members
-    for name, members in unions.items():
-        rows = [row for row, (region, _) in enumerate(keys) if region in members]
-        if {keys[row][1] for row in rows} == {"L", "R"}:
-            yield from (((name, s), [row for row in rows if keys[row][1] == s]) for s in "LR")
-        sides = {keys[row][1] for row in rows}
-        yield (name, sides.pop() if len(sides) == 1 else "both"), rows

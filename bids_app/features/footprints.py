@@ -8,12 +8,12 @@ import numpy as np
 from scipy import sparse
 
 from bids_app.core.images import Array, Atlas, Grid, Image
+from bids_app.features.unions import Key
 from bids_app.imaging import fields
 from bids_app.imaging.resampling import sample
 from bids_app.imaging.shooting import Warp
 
 _LARGE_REGION_MM3 = 30_000
-Key = tuple[str, str]
 
 
 class Footprints(NamedTuple):

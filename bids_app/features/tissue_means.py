@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bids_app import reference
 from bids_app.core.extraction import Measure
 from bids_app.core.images import Array, Image
 from bids_app.features.footprints import Footprints, Key
 from bids_app.features.tensors import UNITS
+from bids_app.features.unions import unions_of
 from bids_app.imaging.field_of_view import grow
 
 LEAST_COVERAGE = 0.5
@@ -33,7 +33,8 @@ def regional_means(
     """Each region's rows, and the share of it that the scan covers."""
     sums = dict(zip(footprints.keys, _sums(maps, footprints), strict=True))
     rows, coverage = [], {}
-    for key, members in _unions(footprints.keys):
+    for key, numbers in unions_of(footprints.keys, _COMPOSITES):
+        members = [footprints.keys[number] for number in numbers]
         total, seen, kept, *values = np.sum([sums[member] for member in members], axis=0)
         coverage[key] = float(seen / total) if total else 0.0
         usable = coverage[key] >= LEAST_COVERAGE and kept > 0
@@ -44,20 +45,6 @@ def regional_means(
         means = [float(value / kept) if usable else np.nan for value in values]
         rows += [Measure(*key, name, m, UNITS[name]) for name, m in zip(maps, means, strict=True)]
     return rows, coverage
-
-
-def _unions(keys: list[Key]) -> Iterator[tuple[Key, list[Key]]]:
-    """Each row's name and members: the sides, both sides, and the composites."""
-    names = dict.fromkeys(region for region, _ in keys)
-    composites = [name for name in _COMPOSITES if set(reference.parts(name)) <= names.keys()]
-    for name in (*names, *(name for name in composites if name not in names)):
-        parts = (name,) if name in names else reference.parts(name)
-        members = [key for key in keys if key[0] in parts]
-        if all(side != "both" for _, side in members):
-            for side in "LR":
-                if own := [key for key in members if key[1] == side]:
-                    yield (name, side), own
-        yield (name, "both"), members
 
 
 def _sums(maps: dict[str, Image], footprints: Footprints) -> Iterator[Array]:

@@ -26,8 +26,9 @@ def build_model(
     result: ContrastResult,
     predictor: Predictor,
     templates: dict[str, Path],
-    simulated: bool,
+    about: dict[str, Any],
 ) -> Model:
+    """`about` is what the card says of the dataset."""
     cohort, plan = assembly.cohort, result.primary.experiment
     channels = sorted({block.channel for block in plan.blocks} - {PARTICIPANTS})
     guard = _guard(cohort, plan, channels)
@@ -49,7 +50,7 @@ def build_model(
         assembly.methods,
         sorted({mark for item in scans if item.channel in channels for mark in item.fingerprints}),
         {channel: archive.load(path) for channel, path in templates.items()},
-        _card(recipe, cohort, result, predictor, simulated),
+        _card(recipe, cohort, result, predictor) | about,
     )
 
 
@@ -69,7 +70,7 @@ def _guard(cohort: Cohort, plan: Experiment, channels: list[str]) -> Guard | Non
 
 
 def _card(
-    recipe: Recipe, cohort: Cohort, result: ContrastResult, predictor: Predictor, simulated: bool
+    recipe: Recipe, cohort: Cohort, result: ContrastResult, predictor: Predictor
 ) -> dict[str, Any]:
     """Nothing here comes from the test cohort."""
     primary, learner = result.primary, predictor.fitted.learner
@@ -86,7 +87,6 @@ def _card(
         "citation": recipe.options.citation,
         "methods": [step.part.sentence for step in plan.procedure.steps],
         "settings": primary.final["settings"],
-        "simulated": simulated,
         "counts": counts.tolist(),
         "priors": primary.priors.tolist(),
         "validation": plan.validation.describe(y),

@@ -1,5 +1,6 @@
 """`group --model`: predict people with a saved model, and write a page for each."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from bids_app.core.errors import Exit, Refusal, listing
@@ -12,7 +13,8 @@ from bids_app.dataset.models import DAMAGE, damaged, load_model
 from bids_app.evaluation.model import Model
 from bids_app.evaluation.results import Finding
 from bids_app.group import writing
-from bids_app.group.assessment import REFERENCE, assess
+from bids_app.group.assessment import assess
+from bids_app.group.assessor import REFERENCE
 from bids_app.group.gathering import gather
 from bids_app.reports.patient import index_page, patient_page
 
@@ -21,6 +23,7 @@ _MOST_LINES = 30
 
 def predict(run: Run, options: CohortOptions, model_dir: Path) -> Exit:
     model, checksum = load_model(model_dir)
+    options = replace(options, trained_site_column=str(model.card.get("site_column") or ""))
     found = gather(run, options, training=False)
     chosen = set(run.selection.participants)
     names = [person.id for person in found.people if not chosen or person.id in chosen]

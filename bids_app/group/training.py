@@ -127,7 +127,10 @@ def _evaluate(recipe: Recipe, assembly: Assembly, result: RecipeResult, session:
             contrast,
             predictors[primary],
             bench.templates.get(primary, {}),
-            is_simulated(session.run.bids_dir),
+            {
+                "simulated": is_simulated(session.run.bids_dir),
+                "site_column": session.options.site_column,
+            },
         )
         writing.write_primary(folder / contrast.contrast.folder, model, contrast)
         new[contrast.contrast.name] = assess(

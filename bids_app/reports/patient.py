@@ -1,6 +1,5 @@
 """A saved model's pages: one for each patient, their index, and the model's card."""
 
-import math
 from collections import defaultdict
 from typing import Any
 
@@ -10,6 +9,7 @@ from bids_app.core.labels import file_name
 from bids_app.evaluation.model import Model
 from bids_app.evaluation.results import Finding
 from bids_app.evaluation.weights import paint
+from bids_app.learning.calibration import fewest_cases
 from bids_app.reports.brain import draw_map
 from bids_app.reports.pages import render, words
 from bids_app.reports.verdicts import with_interval
@@ -47,7 +47,7 @@ def model_card(model: Model) -> str:
 
 def _about(model: Model) -> dict[str, Any]:
     card, classes = model.card, model.contrast.classes
-    fewest = math.ceil(card["coverage"] / (1 - card["coverage"]) - 1e-9) if card["coverage"] else 0
+    fewest = fewest_cases(card["coverage"]) if card["coverage"] else 0
     counts = zip(classes, card["calibration_counts"], strict=True)
     return {
         "card": card,

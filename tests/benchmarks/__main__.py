@@ -8,7 +8,7 @@ import sys
 from tests.benchmarks.timing import show
 
 SPEED = ("participant_level", "group_level", "multiple_kernel", "learners", "sampler", "diffusion")
-ON_REAL_SCANS = ("placement", "anatomy")
+ON_REAL_SCANS = ("placement", "anatomy_speed")
 
 parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
 parser.add_argument("modules", nargs="*", help=f"default: {' '.join(SPEED + ON_REAL_SCANS)}")
@@ -19,4 +19,5 @@ show([])
 for scale in given.scales:
     for name in given.modules or SPEED + ON_REAL_SCANS * ("PARKDX_TEST_DATA" in os.environ):
         module = ["-m", f"tests.benchmarks.{name}", "--scale", str(scale), "--no-header"]
-        subprocess.run([sys.executable, *module], check=True)
+        peer = ["--peer"] if (name, scale) == ("anatomy_speed", 1) else []
+        subprocess.run([sys.executable, *module, *peer], check=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from bids_app.cli.arguments import workers
 from bids_app.core.errors import Exit
 from tests import freesurfer_files
 from tests.studies import parkdx, people, read, snapshot, write
@@ -170,6 +171,21 @@ def test_a_run_with_nothing_to_do_imports_no_scientific_library(tmp_path):
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert done.stdout == "False\n" and "3 already up to date" in done.stderr
+
+
+def test_workers_stay_within_the_jobs_cpus_and_memory(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
+    monkeypatch.delenv("SLURM_CPUS_PER_TASK", raising=False)
+    assert (workers(None), workers(64), workers(4), workers(None, "7G")) == (16, 16, 4, 3)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "2")
+    assert workers(8) == 2
+
+
+def test_a_misspelt_tracer_for_a_window_is_refused(tmp_path, capsys):
+    freesurfer_files.write(tmp_path / "bids/sub-01/pet/sub-01_trc-DMFP_pet.nii", "unread")
+    window = ("--pet-window", "DMPF", 60, 90)
+    assert parkdx(tmp_path / "bids", tmp_path / "out", "participant", *window) == Exit.USAGE
+    assert "these scans' (DMFP)" in capsys.readouterr().err
 
 
 def test_boutiques_accepts_the_descriptor(tmp_path, capsys):

@@ -144,6 +144,13 @@ def test_gaps_in_the_features_that_matter_withhold_the_label(trained, tmp_path):
     assert pd.isna(rows.predicted[0]) and "of the model's weight" in rows["flags"][0]
 
 
+def test_a_model_remembers_its_site_column(tmp_path):
+    roster = people({"PD": 6, "PSP": 6})
+    command = table_study(tmp_path, roster.rename(columns={"site": "centre"}), measures(roster))
+    assert parkdx(*command, "--site-column", "centre", "--permutations", 0) == 0
+    assert parkdx(*command, "--model", tmp_path / "out/group/multimodal/PD-vs-PSP") == 0
+
+
 def test_a_second_model_keeps_the_first_ones_predictions(trained, tmp_path):
     for name in ("multimodal", "chougar2020"):
         new_people(tmp_path, model_of(trained, name), {"PD": 2})

@@ -1,6 +1,7 @@
 """`group`, from tables and from participant-level outputs."""
 
 import shutil
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -270,6 +271,28 @@ class TestJoining:
         everyone = set(self.roster.participant_id)
         assert sorted(rows[rows.variant == "multimodal"].participant_id) == sorted(everyone)
         assert set(rows[rows.variant == "only-dwi"].participant_id) == everyone - {"sub-p0001"}
+
+    def test_a_control_on_two_scanners_is_a_reference_for_both_and_counted_once(
+        self, study, tmp_path
+    ):
+        write(self.roster.assign(diagnosis=["HC"] * 4 + ["PSP"] * 4), study[0] / "participants.tsv")
+        self.scan(0, ses="2")
+        visits = pd.DataFrame({"session_id": ["ses-1", "ses-2"], "site": ["A", "B"]})
+        write(visits, study[0] / "sub-p0000/sub-p0000_sessions.tsv")
+        assert parkdx(*study[:3], "--permutations", 0) == 0
+        folder = self.out / "group/multimodal"
+        assert read(folder / "Sources.tsv").set_index("scanner").scans.to_dict() == {"A": 8, "B": 1}
+        assert len(read(folder / "predictions.tsv").query("variant == 'multimodal'")) == 8
+
+    def test_a_recipe_for_one_tracer_never_picks_among_several(self, study, tmp_path, capsys):
+        for number, tracer in product(range(8), ("DMFP", "FDG")):
+            self.scan(number, "pet", "template", {"tracer": tracer}, trc=tracer)
+        mine = recipe(tmp_path, "multimodal", 'features.all = {channels = "pet"}')
+        assert parkdx(*study, "--recipe", mine) == Exit.BAD_DATA
+        assert "several PET tracers (pet-DMFP, pet-FDG)" in capsys.readouterr().err
+        (tmp_path / "filter.json").write_text('{"pet": {"tracer": "FDG"}}')
+        assert parkdx(*study, "--recipe", mine, "--bids-filter-file", tmp_path / "filter.json") == 0
+        assert read(self.out / "group/multimodal/Sources.tsv").modality.tolist() == ["pet-FDG"]
 
     def test_sources_are_never_mixed(self, study):
         for number in range(1, 8):

@@ -1,0 +1,183 @@
+"""One person's prediction, and the refusal, flags and notes that go with it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from bids_app.core.errors import listing
+from bids_app.evaluation.blocks import Block
+from bids_app.evaluation.cohort import AGE, PARTICIPANTS, UNKNOWN_SCANNER, Cohort
+from bids_app.evaluation.model import Model
+from bids_app.evaluation.preparer import MIN_CONTROLS
+from bids_app.evaluation.results import Finding
+from bids_app.evaluation.validation import Stores
+from bids_app.group.gathering import Gathered
+from bids_app.group.sources import method_key
+from bids_app.group.visits import Row
+from bids_app.recipes.features import is_demographic
+from bids_app.reports.pages import words
+
+REFERENCE = "a control on a new scanner, who served as its reference"
+IN_TRAINING = "the model was trained on this person, so this is no test of it"
+_MOST_FILLED, _MOST_LOST = 0.25, 0.5
+
+
+def new_scanners(model: Model, row: Row) -> list[tuple[str, str]]:
+    seen = {(m.channel, m.scanner) for m in row.measurements}
+    return sorted((c, scanner) for c, scanner in seen if scanner not in model.scanners[c])
+
+
+def what_is_lacking(model: Model, found: Gathered, name: str) -> str:
+    needed = listing(
+        sorted(key for key in model.methods if key.partition(" ")[0] in model.scanners)
+    )
+    has = listing(sorted({method_key(item) for item in found.measurements[name]})) or "nothing"
+    failed = "".join(f" {cause}" for record in found.failed[name] for cause in record.failures)
+    return f"Features are missing: the model takes {needed}, and this person has {has}.{failed}"
+
+
+@dataclass(eq=False)
+class Assessor:
+    model: Model
+    cohort: Cohort
+    rows: list[Row]
+    stores: Stores
+    found: Gathered
+
+    def adopt_scanners(self) -> None:
+        controls = np.flatnonzero(self.cohort.controls)
+        new = (key for row in controls for key in new_scanners(self.model, self.rows[row]))
+        self.controls = Counter(new)
+        self.trained_on = set(self.model.fingerprints)
+        if self.controls:
+            self.model.predictor.adopt(self.cohort, controls, self.stores)
+            if self.model.guard:
+                self.model.guard.adopt(self.cohort, controls)
+
+    def fill(self, finding: Finding, place: int) -> None:
+        model, row = self.model, self.rows[place]
+        finding.session, finding.refusal = row.session, self._refusal(place)
+        if finding.refusal:
+            return
+        prepared = model.predictor.prepared(self.cohort, place, self.stores)
+        probabilities, sets = model.predictor.fitted.predict(prepared.X)
+        finding.probabilities = probabilities[0]
+        finding.contributions = model.predictor.contributions(prepared)
+        is_odd, finding.deviations = (
+            model.guard.judge(self.cohort, place) if model.guard else (False, [])
+        )
+        finding.flags = [*([_oddness(finding)] if is_odd else []), *self._flags(place)]
+        finding.notes = list(self._notes(place))
+        if sets is not None:
+            finding.members = sets[0] | bool(finding.flags)
+        finding.binding = _binding(row)
+        finding.quality = {m.channel: m.fit for m in row.measurements if m.fit is not None}
+
+    def _present(self, place: int) -> dict[Block, np.ndarray]:
+        return {block: block.present(self.cohort)[place] for block in self.model.predictor.blocks}
+
+    def _refusal(self, place: int) -> str:
+        model, row, present = self.model, self.rows[place], self._present(place)
+        has_any = any(has.any() for block, has in present.items() if not is_demographic(block))
+        if not has_any or not (model.takes_gaps or all(has.all() for has in present.values())):
+            return what_is_lacking(model, self.found, row.person.id) + self._gaps(place) * has_any
+        for channel, scanner in new_scanners(model, row):
+            if (count := self.controls[channel, scanner]) < MIN_CONTROLS:
+                return (
+                    f'The model has not seen scanner "{scanner}" for {channel} (it knows '
+                    f"{listing(model.scanners[channel])}), and {count} of its controls came. Add "
+                    f"{MIN_CONTROLS} or more, labelled HC"
+                    + (
+                        ", or name the scanner in a site column."
+                        if scanner == UNKNOWN_SCANNER
+                        else "."
+                    )
+                )
+        if row.person.is_control and new_scanners(model, row):
+            return REFERENCE
+        if unprepared := model.predictor.unprepared_scanners(self.cohort, place):
+            return (
+                f'The model has too few controls from scanner "{unprepared[0]}". Train again '
+                f"with {MIN_CONTROLS} or more."
+            )
+        return ""
+
+    def _gaps(self, place: int) -> str:
+        gaps = [b.name for b, has in self._present(place).items() if not has.all()]
+        return f" Missing: {listing(gaps, 6)}." if gaps else ""
+
+    def _flags(self, place: int) -> Iterator[str]:
+        model, row = self.model, self.rows[place]
+        name, has = row.person.id, {item.channel for item in row.measurements}
+        lacking = {channel.partition("-")[0] for channel in model.scanners.keys() - has}
+        for record in self.found.failed[name]:
+            if record.datatype in lacking:
+                yield f"the {record.datatype} scan failed"
+        for channel in sorted({item.channel for item in self.found.measurements[name]} - has):
+            if channel.partition("-")[0] in lacking and channel not in model.scanners:
+                yield f"{channel} is a tracer that the model has not seen"
+        present = [h for block, h in self._present(place).items() if not is_demographic(block)]
+        if model.fills_gaps and (filled := 1 - np.hstack(present).mean()) > _MOST_FILLED:
+            yield f"{filled:.0%} of the model's features are missing"
+        if (lost := self._share_lost(place, has)) > _MOST_LOST:
+            yield f"features that carry {lost:.0%} of the model's weight are missing"
+        means = {
+            (m.channel, key[0]) for m in row.measurements for key in m.values if key[2] == "mean"
+        }
+        for block in (b for b in model.predictor.used if b.voxels and b.region.startswith("aal_")):
+            if block.channel in has and any(
+                (block.channel, r) not in means for r in block.region.split("+")
+            ):
+                yield f"{words(block.region)} lies mostly outside the field of view"
+
+    def _share_lost(self, place: int, channels: set[str]) -> float:
+        """Of the blocks' learned weight within the modalities that this person has."""
+        predictor = self.model.predictor
+        weights = getattr(predictor.fitted.learner, "block_weights_", np.zeros(len(predictor.used)))
+        weights = weights * [block.channel in channels for block in predictor.used]
+        gaps = [1 - block.present(self.cohort)[place].mean() for block in predictor.used]
+        return float(weights @ gaps / (weights.sum() or 1))
+
+    def _notes(self, place: int) -> Iterator[str]:
+        model, row = self.model, self.rows[place]
+        if any(mark in self.trained_on for item in row.measurements for mark in item.fingerprints):
+            yield IN_TRAINING
+        has = {item.channel for item in row.measurements}
+        if absent := sorted(model.scanners.keys() - has):
+            yield f"predicted without {listing(absent)}"
+        present = self._present(place)
+        if gaps := [
+            b.name for b, h in present.items() if b.channel in {*has, PARTICIPANTS} and not h.all()
+        ]:
+            yield f"some features are missing: {listing(gaps, 6)}"
+        for name in model.predictor.covariates:
+            if np.isnan(self.cohort.column(name)[place]) and (
+                name == AGE or name.startswith("sex")
+            ):
+                yield f"{name.split()[0]} is missing or coded otherwise, and was taken as average"
+        for channel, scanner in new_scanners(model, row):
+            corrected = (
+                model.guard and model.guard.has_controls(channel, scanner) and model.harmonises
+            )
+            outcome = (
+                "matched through its controls" if corrected else "not corrected for by this model"
+            )
+            yield f'scanner "{scanner}" is new for {channel}, and was {outcome}'
+
+
+def _oddness(finding: Finding) -> str:
+    odd = sorted(finding.deviations, key=lambda d: -abs(np.nan_to_num(d.oddness)))[:3]
+    named = (f"{words(d.block.region)} {d.measure} {d.oddness:+.1f} SD" for d in odd)
+    return f"unlike every class in training ({listing(named)})"
+
+
+def _binding(row: Row) -> dict[str, dict[str, dict[str, float]]]:
+    """Binding ratios by channel, region and side."""
+    ratios: dict[str, dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
+    for item in row.measurements:
+        for (region, side, measure), value in item.values.items():
+            if measure == "sbr":
+                ratios[item.channel][region][side] = value
+    return {channel: dict(regions) for channel, regions in ratios.items()}
