@@ -15,7 +15,7 @@ from bids_app.evaluation.model import Model
 
 FORMAT = 1
 MAX_JSON_BYTES = 50_000_000
-DAMAGE = (
+_DAMAGE = (
     OSError,
     EOFError,
     LookupError,
@@ -67,13 +67,9 @@ def load_model(folder: Path) -> tuple[Model, str]:
         model = decode(content["model"], read_arrays(arrays))
         if not isinstance(model, Model):
             raise TypeError("it holds something else")
-    except DAMAGE as error:
-        raise damaged(path.parent, error) from error
+    except _DAMAGE as error:
+        raise Refusal(
+            f"{path.parent}: the model is damaged or was edited ({type(error).__name__}: {error}). "
+            "Copy the whole folder again, or train again."
+        ) from error
     return model, content["checksum"]
-
-
-def damaged(folder: Path, error: Exception) -> Refusal:
-    return Refusal(
-        f"{folder}: the model is damaged or was edited ({type(error).__name__}: {error}). "
-        "Copy the whole folder again, or train again."
-    )

@@ -56,7 +56,7 @@ def read_participants(bids_dir: Path, options: CohortOptions, need_labels: bool)
     if not path.exists():
         raise Refusal(
             f"{path}: not found. It says who is in the cohort: write it with the columns "
-            "participant_id and diagnosis.",
+            f"participant_id, {'diagnosis' if need_labels else 'age, sex'} and site.",
             Exit.MISSING_INPUT,
         )
     table = read_table(path)

@@ -12,8 +12,9 @@ class Part:
     sentence: how the methods paragraph tells of it. options: fixed constructor arguments.
     quick: further arguments under permutation. reported: fitted attributes for the report.
     takes_gaps: missing values are filled or understood. needs_controls: on every scanner.
-    uses_controls: where there are any. by_column: rescaling a column changes nothing, and rotating
-    columns does, so it cannot take voxels. pairwise: its weights are for pairs of classes.
+    uses_controls: where there are any. uses_covariates: age, sex and head size.
+    by_column: rescaling a column changes nothing, and rotating columns does, so it cannot take
+    voxels. pairwise: its weights are for pairs of classes.
     """
 
     home: str
@@ -24,6 +25,7 @@ class Part:
     takes_gaps: bool = False
     needs_controls: bool = False
     uses_controls: bool = False
+    uses_covariates: bool = False
     by_column: bool = False
     pairwise: bool = False
 
@@ -56,6 +58,7 @@ PARTS = {
         "Features were corrected for age, sex, head size and scanner, as far as the training "
         "participants allowed.",
         uses_controls=True,
+        uses_covariates=True,
     ),
     "top_regions": Part(
         "evaluation.region_choice:RegionChoice",

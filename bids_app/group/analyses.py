@@ -37,7 +37,7 @@ def add_analyses(recipe: Recipe, assembly: Assembly, result: RecipeResult, bench
     result.tables["Sources"] = _sources(assembly)
     result.tables |= _demographics(result.cohort)
     for contrast in result.contrasts:
-        _note_unscored(contrast, result.cohort)
+        _note_unscored(contrast, result.cohort, result.left_out)
         if "random_matrices" in asked:
             contrast.tables["The paper's statistics"] = _random_matrices(contrast)
     if "factors" in asked:
@@ -73,7 +73,7 @@ def _demographics(cohort: Cohort) -> dict[str, pd.DataFrame]:
     return {"Cohort": table, "Cohort tests": tests}
 
 
-def _note_unscored(result: ContrastResult, cohort: Cohort) -> None:
+def _note_unscored(result: ContrastResult, cohort: Cohort, left_out: dict[str, str]) -> None:
     for trial in result.trials:
         made = trial.predictions.get("test")
         if unscored := sorted(set(trial.tested) - set(made.rows.tolist() if made else ())):
@@ -83,6 +83,9 @@ def _note_unscored(result: ContrastResult, cohort: Cohort) -> None:
                 "Variants that normalise to controls do not score test participants whose scanner "
                 f"has under 5 controls: {', '.join(filter(None, scanners))}."
             )
+            if trial is result.primary:
+                reason = "in the test cohort, on a scanner with under 5 controls"
+                left_out.update(dict.fromkeys(cohort.ids[unscored].tolist(), reason))
             result.notes += [note] * (note not in result.notes)
 
 
@@ -114,7 +117,9 @@ def _compare_variants(result: RecipeResult) -> None:
     try:
         tables = compare_variants(scores) if trials else {}
     except ValueError as reason:
-        result.notes.append(f"The comparison of variants was skipped. {reason}")
+        result.notes.append(
+            f"The comparison of the recipe's first table of variants was skipped. {reason}"
+        )
         return
     result.tables |= {f"Variants ({split}): {title}": table for title, table in tables.items()}
 

@@ -1,7 +1,7 @@
 """One person's prediction, and the refusal, flags and notes that go with it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,12 +30,13 @@ def new_scanners(model: Model, row: Row) -> list[tuple[str, str]]:
 
 
 def what_is_lacking(model: Model, found: Gathered, name: str) -> str:
-    needed = listing(
-        sorted(key for key in model.methods if key.partition(" ")[0] in model.scanners)
-    )
-    has = listing(sorted({method_key(item) for item in found.measurements[name]})) or "nothing"
-    failed = "".join(f" {cause}" for record in found.failed[name] for cause in record.failures)
-    return f"Features are missing: the model takes {needed}, and this person has {has}.{failed}"
+    def described(keys: Iterable[str]) -> str:
+        return listing(sorted("{} (source {})".format(*key.split(" ", 1)) for key in set(keys)))
+
+    needed = described(key for key in model.methods if key.partition(" ")[0] in model.scanners)
+    has = described(map(method_key, found.measurements[name])) or "nothing"
+    failed = "".join(f"{cause} " for record in found.failed[name] for cause in record.failures)
+    return f"{failed}Features are missing: the model takes {needed}, and this person has {has}."
 
 
 @dataclass(eq=False)
@@ -82,7 +83,8 @@ class Assessor:
         model, row, present = self.model, self.rows[place], self._present(place)
         has_any = any(has.any() for block, has in present.items() if not is_demographic(block))
         if not has_any or not (model.takes_gaps or all(has.all() for has in present.values())):
-            return what_is_lacking(model, self.found, row.person.id) + self._gaps(place) * has_any
+            gaps = f" Missing: {self._gaps(place)}." if self._gaps(place) else ""
+            return what_is_lacking(model, self.found, row.person.id) + gaps
         for channel, scanner in new_scanners(model, row):
             if (count := self.controls[channel, scanner]) < MIN_CONTROLS:
                 return (
@@ -90,7 +92,7 @@ class Assessor:
                     f"{listing(model.scanners[channel])}), and {count} of its controls came. Add "
                     f"{MIN_CONTROLS} or more, labelled HC"
                     + (
-                        ", or name the scanner in a site column."
+                        ", or name the scanner in a site column of participants.tsv."
                         if scanner == UNKNOWN_SCANNER
                         else "."
                     )
@@ -105,8 +107,16 @@ class Assessor:
         return ""
 
     def _gaps(self, place: int) -> str:
-        gaps = [b.name for b, has in self._present(place).items() if not has.all()]
-        return f" Missing: {listing(gaps, 6)}." if gaps else ""
+        """The features that are missing within the modalities that this person has."""
+        channels = {PARTICIPANTS, *(item.channel for item in self.rows[place].measurements)}
+        blocks = [
+            b for b, has in self._present(place).items() if b.channel in channels and not has.all()
+        ]
+        names = [name for b in blocks for c in b.columns for name in (c.per, c.name) if name]
+        gaps = [name.split("\t")[0] for name in names if np.isnan(self.cohort.column(name)[place])]
+        return listing(
+            dict.fromkeys([*gaps, *(block.store for block in blocks if block.voxels)]), 6
+        )
 
     def _flags(self, place: int) -> Iterator[str]:
         model, row = self.model, self.rows[place]
@@ -147,11 +157,12 @@ class Assessor:
         has = {item.channel for item in row.measurements}
         if absent := sorted(model.scanners.keys() - has):
             yield f"predicted without {listing(absent)}"
-        present = self._present(place)
-        if gaps := [
-            b.name for b, h in present.items() if b.channel in {*has, PARTICIPANTS} and not h.all()
-        ]:
-            yield f"some features are missing: {listing(gaps, 6)}"
+        if gaps := self._gaps(place):
+            yield f"missing: {gaps}"
+        for item in row.measurements:
+            usual = model.methods.get(method_key(item), {})
+            if bool(item.method.get("window")) != bool(usual.get("window")):
+                yield f"the timing of {item.channel} cannot be compared with that in training"
         for name in model.predictor.covariates:
             if np.isnan(self.cohort.column(name)[place]) and (
                 name == AGE or name.startswith("sex")

@@ -114,7 +114,9 @@ class Planner:
             self.recipe.validation,
             tuple(members.tolist()),
             tuple(np.setdiff1d(controls, members).tolist()) if procedure.uses_controls else (),
-            self._covariates(members),
+            self._covariates(members)
+            if any(s.part.uses_covariates for s in procedure.steps)
+            else (),
             self.seed,
         )
         is_scored = cohort.tested & (self.codes >= 0) & has & ~self._references(experiment)

@@ -9,7 +9,7 @@ from bids_app.core.labels import file_name
 from bids_app.core.progress import say, track
 from bids_app.core.settings import CohortOptions, Run
 from bids_app.dataset.derivative import describe
-from bids_app.dataset.models import DAMAGE, damaged, load_model
+from bids_app.dataset.models import load_model
 from bids_app.evaluation.model import Model
 from bids_app.evaluation.results import Finding
 from bids_app.group import writing
@@ -23,6 +23,18 @@ _MOST_LINES = 30
 
 def predict(run: Run, options: CohortOptions, model_dir: Path) -> Exit:
     model, checksum = load_model(model_dir)
+    try:
+        return _predict(run, options, model, checksum)
+    except (Refusal, OSError):
+        raise
+    except Exception as error:  # a model that was edited can hold anything
+        raise Refusal(
+            f"{model_dir}: the model could not be applied ({type(error).__name__}: {error}). If "
+            "its files were edited, copy them again or train again. If not, please report this."
+        ) from error
+
+
+def _predict(run: Run, options: CohortOptions, model: Model, checksum: str) -> Exit:
     options = replace(options, trained_site_column=str(model.card.get("site_column") or ""))
     found = gather(run, options, training=False)
     chosen = set(run.selection.participants)
@@ -32,35 +44,36 @@ def predict(run: Run, options: CohortOptions, model_dir: Path) -> Exit:
     if unmeasured := [f"sub-{n}" for n in names if not (found.measurements[n] or found.failed[n])]:
         say(f"NOTE Not predicted, having no features: {listing(unmeasured, 50)}.")
     if run.dry_run:
-        print(f"{len(names) - len(unmeasured)} participants would be given to {model_dir}.")
+        print(f"{len(names) - len(unmeasured)} participants would be given to the model.")
         return Exit.OK
     describe(run)
-    try:
-        findings = assess(model, found, names, run, options)
-    except (Refusal, OSError):
-        raise
-    except DAMAGE as error:
-        raise damaged(model_dir, error) from error
+    findings = assess(model, found, names, run, options)
     refused = [
         f"sub-{f.participant}: {f.refusal}" for f in findings if f.refusal not in ("", REFERENCE)
     ]
+    group = run.output_dir / "group"
+    folder = group / "predictions" / _folder_name(model, checksum)
     if all(finding.refusal for finding in findings):
+        if folder.exists():  # what this model said of them before must not stand
+            _write(folder, model, checksum, findings)
         raise Refusal("\n".join(["Nobody can be predicted.", *refused[:_MOST_LINES]]))
 
-    group = run.output_dir / "group"
     if not (run.output_dir / "group.html").exists():
         writing.write_features(group, found)
-    folder = _write(group, model, checksum, findings)
+    _write(folder, model, checksum, findings)
     for line in _summary(model, findings)[:_MOST_LINES] + [f"REFUSED {text}" for text in refused]:
         say(line)
     say(f"Predictions: {group / 'predictions.tsv'}\nPages: {folder / 'index.html'}")
     return Exit.BAD_DATA if refused else Exit.OK
 
 
-def _write(group: Path, model: Model, checksum: str, findings: list[Finding]) -> Path:
+def _folder_name(model: Model, checksum: str) -> str:
     """Each model keeps its own folder, so that no other's predictions are ever lost."""
-    name = f"{file_name(model.card['recipe'])}_{model.contrast.folder[:120]}_{checksum[:8]}"
-    folder = group / "predictions" / name
+    return f"{file_name(model.card['recipe'])}_{model.contrast.folder[:120]}_{checksum[:8]}"
+
+
+def _write(folder: Path, model: Model, checksum: str, findings: list[Finding]) -> None:
+    group = folder.parents[1]
     for finding in track(findings, len(findings), "Pages"):
         stem = f"sub-{file_name(finding.participant)}"
         writing.write_findings(folder / f"{stem}_prediction.tsv", model, [finding])
@@ -68,8 +81,9 @@ def _write(group: Path, model: Model, checksum: str, findings: list[Finding]) ->
     write_text(folder / "index.html", index_page(model, findings))
     for home in (folder, group):
         writing.write_findings(home / "predictions.tsv", model, findings)
-    write_json(group / "predictions.json", {"Model": checksum, "KeptIn": f"predictions/{name}"})
-    return folder
+    write_json(
+        group / "predictions.json", {"Model": checksum, "KeptIn": f"predictions/{folder.name}"}
+    )
 
 
 def _summary(model: Model, findings: list[Finding]) -> list[str]:

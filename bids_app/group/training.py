@@ -146,4 +146,6 @@ def _evaluate(recipe: Recipe, assembly: Assembly, result: RecipeResult, session:
     asked = session.training.permutations
     bench.permute(result.contrasts, recipe.options.permutations if asked is None else asked)
     analyses.add_analyses(recipe, assembly, result, bench)
+    for note in dict.fromkeys(note for contrast in result.contrasts for note in contrast.notes):
+        say(f"{recipe.name}, NOTE {note}")
     writing.write_recipe(folder, result, new)

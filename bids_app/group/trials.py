@@ -39,6 +39,11 @@ def plan_contrast(planner: Planner) -> ContrastResult:
     primary.role, primary.shows_weights = Role.PRIMARY, True
     result.trials.sort(key=lambda trial: trial is not primary)
 
+    if (preferred := order[0]) in result.skipped:
+        result.notes.append(
+            f"{primary.name} is primary, not {preferred}: {result.skipped[preferred]}."
+        )
+
     analyses = recipe.options.analyses
     if "factors" in analyses:
         alike = [t for t in result.trials if t.experiment.procedure == primary.experiment.procedure]

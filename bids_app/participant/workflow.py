@@ -80,5 +80,5 @@ def _report(receipts: dict[str, Path], measured: int, run: Run) -> Exit:
         f"Their pages are in {run.output_dir}."
     )
     if failed:
-        say(f"Failed scans stay out of the group level. See the pages of {listing(failed)}.")
+        say(f"{len(failed)} had a failed scan, left out of the group level: {listing(failed)}.")
     return Exit.FAILED if failed else Exit.OK

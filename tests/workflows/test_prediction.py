@@ -144,6 +144,20 @@ def test_gaps_in_the_features_that_matter_withhold_the_label(trained, tmp_path):
     assert pd.isna(rows.predicted[0]) and "of the model's weight" in rows["flags"][0]
 
 
+def test_a_refusal_replaces_what_the_model_said_before(trained, tmp_path):
+    assert new_people(tmp_path, model_of(trained), {"PD": 1})[1].predicted[0] == "PD"
+    code, rows = new_people(tmp_path, model_of(trained), {"PD": 1}, ["Skyra"])
+    assert code == Exit.BAD_DATA and rows[["predicted", *P]].isna().all(axis=None)
+    page = next(tmp_path.glob("out/group/predictions/*/sub-n0000.html")).read_text()
+    assert "No prediction" in page
+
+
+def test_a_missing_head_size_is_named(trained, tmp_path):
+    model = model_of(trained, "chougar2020")
+    _, rows = new_people(tmp_path, model, {"PD": 1}, change=lambda t: t.drop(columns="eTIV"))
+    assert pd.isna(rows.predicted[0]) and rows.notes[0] == "missing: anat_intracranial_both_volume"
+
+
 def test_a_model_remembers_its_site_column(tmp_path):
     roster = people({"PD": 6, "PSP": 6})
     command = table_study(tmp_path, roster.rename(columns={"site": "centre"}), measures(roster))
