@@ -39,7 +39,7 @@ def pet_batch(folder, count):
     simulate_cohort(
         folder / "bids", sizes={"PD": count}, modalities=["pet"], spacing=2.0, seed=21, nprocs=2
     )
-    one = ("participant", "--participant-label", "01")
+    one = ("participant", "--participant-label", min(folder.glob("bids/sub-*")).name)
     with patch.dict(os.environ, PARKDX_CACHE_DIR=str(folder / "cache")):
         yield timed("first PET scan, compiling", "1 scan", folder / "bids", folder / "cold", *one)
         yield timed("one PET scan", "1 scan", folder / "bids", folder / "warm", *one)
