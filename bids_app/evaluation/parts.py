@@ -111,8 +111,8 @@ PARTS = {
     "multimodal": Part(
         "learning.multimodal:MultimodalClassifier",
         "One model learned how much each modality and region counts, from whichever of them each "
-        "person had. Its probabilities were calibrated, and its class-conditional conformal sets "
-        "set, on out-of-fold scores.",
+        "person had. Its probabilities and class-conditional conformal sets were calibrated on "
+        "out-of-fold scores.",
         reported=("block_weights",),
         takes_gaps=True,
     ),
