@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from enum import IntEnum
 
+_MOST_PROBLEMS = 20
+
 
 class Exit(IntEnum):
     OK = 0
@@ -30,9 +32,12 @@ class Refusal(ValueError):
 
 
 def refuse_all(problems: Iterable[str], code: Exit = Exit.BAD_DATA) -> None:
-    """Raise one refusal that lists every problem, if there is any."""
-    if message := "\n".join(dict.fromkeys(problems)):
-        raise Refusal(message, code)
+    """Raise one refusal that lists the problems, if there are any, cutting a long list short."""
+    lines = list(dict.fromkeys(problems))
+    if len(lines) > _MOST_PROBLEMS:
+        lines[_MOST_PROBLEMS:] = [f"... and {len(lines) - _MOST_PROBLEMS} more."]
+    if lines:
+        raise Refusal("\n".join(lines), code)
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

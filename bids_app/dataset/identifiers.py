@@ -39,7 +39,7 @@ def check_unique(keys: dict[int, str], path: Path) -> None:
     ]
     if "" in lines:
         problems.append(f"{path}, line {listing(lines[''])}: no ID. Fill it in, or remove the row.")
-    refuse_all(problems[:20])
+    refuse_all(problems)
 
 
 def read_listed(path: Path) -> list[str]:

@@ -83,6 +83,12 @@ def to_image(vector: Array, kind: str) -> Image:
     return Image(data.reshape(*grid.shape, components), grid.affine)
 
 
+def components_of(image: Image, kind: str) -> dict[str, Image]:
+    """Each component of a map as a 3D image, by name."""
+    data = image.data.reshape(*image.grid.shape, -1)
+    return {name: Image(data[..., n], image.affine) for n, name in enumerate(KINDS[kind][1])}
+
+
 @dataclass(frozen=True)
 class VoxelRegion:
     """Every `stride`-th voxel along each axis of a region, in one kind of map."""

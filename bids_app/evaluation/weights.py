@@ -15,8 +15,8 @@ from bids_app.evaluation.procedure import Fitted, Procedure
 from bids_app.evaluation.validation import Experiment
 from bids_app.evaluation.voxels import (
     BRAIN,
-    KINDS,
     UNLABELLED,
+    components_of,
     grid_of,
     region_mask,
     region_names,
@@ -119,11 +119,8 @@ def _voxel_maps(prepared: Data, weights: Array, comparison: str) -> dict[str, Im
             vector[voxels.columns] += prepared.spans[block].voxel_weights(own)[0]
     maps = {}
     for (channel, kind), vector in vectors.items():
-        image = to_image(_unit(vector), kind)
-        for index, component in enumerate(KINDS[kind][1]):
-            maps[f"{comparison}, {channel} {component}"] = Image(
-                image.data[..., index], image.affine
-            )
+        for component, image in components_of(to_image(_unit(vector), kind), kind).items():
+            maps[f"{comparison}, {channel} {component}"] = image
     return maps
 
 

@@ -1,35 +1,24 @@
-"""The tables and maps that describe a recipe's cohort and results, beyond its metrics."""
+"""The tables that describe a recipe's cohort and results, beyond its metrics."""
 
 from collections import Counter
-from itertools import combinations
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
-from bids_app import reference
-from bids_app.core.files import digest
-from bids_app.core.images import Image
-from bids_app.core.labels import CONTROL
-from bids_app.core.tasks import Task
-from bids_app.dataset import archive
-from bids_app.dataset.images import load_image
-from bids_app.evaluation import confusion, voxelwise
+from bids_app.evaluation import confusion
 from bids_app.evaluation.cohort import AGE, PARTICIPANTS, Cohort
 from bids_app.evaluation.demographics import describe_cohort
 from bids_app.evaluation.factors import compare_variants
 from bids_app.evaluation.metrics import confusion_matrix
+from bids_app.evaluation.preparer import MIN_CONTROLS
 from bids_app.evaluation.results import ContrastResult, RecipeResult
-from bids_app.evaluation.voxels import BRAIN, KINDS, region_mask
 from bids_app.group.assembly import Assembly
 from bids_app.group.running import Bench
+from bids_app.group.t_maps import add_cluster_maps, add_control_maps
 from bids_app.recipes.schema import Recipe
 
-_CLUSTER_FWHM = 8.0
 _MOST_DESCRIBED_LABELS = 12
 _DESCRIBED = ("updrs", "duration")
-Pairs = dict[str, tuple[list[str], list[str]]]
 
 
 def add_analyses(recipe: Recipe, assembly: Assembly, result: RecipeResult, bench: Bench) -> None:
@@ -43,9 +32,9 @@ def add_analyses(recipe: Recipe, assembly: Assembly, result: RecipeResult, bench
     if "factors" in asked:
         _compare_variants(result)
     if "cluster_map" in asked:
-        _t_maps(result, _between_classes(result), bench, _CLUSTER_FWHM, with_clusters=True)
+        add_cluster_maps(result, bench)
     if "control_maps" in asked:
-        _t_maps(result, _against_controls(result), bench, 0.0, with_clusters=False)
+        add_control_maps(result, bench)
 
 
 def _sources(assembly: Assembly) -> pd.DataFrame:
@@ -81,10 +70,10 @@ def _note_unscored(result: ContrastResult, cohort: Cohort, left_out: dict[str, s
             scanners = sorted({str(name) for c in channels for name in cohort.scanner(c)[unscored]})
             note = (
                 "Variants that normalise to controls do not score test participants whose scanner "
-                f"has under 5 controls: {', '.join(filter(None, scanners))}."
+                f"has under {MIN_CONTROLS} controls: {', '.join(filter(None, scanners))}."
             )
             if trial is result.primary:
-                reason = "in the test cohort, on a scanner with under 5 controls"
+                reason = f"in the test cohort, on a scanner with under {MIN_CONTROLS} controls"
                 left_out.update(dict.fromkeys(cohort.ids[unscored].tolist(), reason))
             result.notes += [note] * (note not in result.notes)
 
@@ -122,82 +111,3 @@ def _compare_variants(result: RecipeResult) -> None:
         )
         return
     result.tables |= {f"Variants ({split}): {title}": table for title, table in tables.items()}
-
-
-def _between_classes(result: RecipeResult) -> Pairs:
-    """The two classes of each two-class contrast or, with none, every pair of the first's."""
-    labels, pairs = sorted(set(result.cohort.labels.tolist())), {}
-    contrasts = [entry.contrast for entry in result.contrasts]
-    for contrast in [c for c in contrasts if len(c.pools) == 2] or contrasts[:1]:
-        codes = contrast.codes(labels)
-        pools = [
-            [x for x, c in zip(labels, codes, strict=True) if c == k]
-            for k in range(len(contrast.pools))
-        ]
-        for (one, first), (other, second) in combinations(
-            zip(contrast.classes, pools, strict=True), 2
-        ):
-            pairs[f"{one} minus {other}"] = first, second
-    return pairs
-
-
-def _against_controls(result: RecipeResult) -> Pairs:
-    labels, pairs = sorted(set(result.cohort.labels.tolist())), {}
-    for contrast in (entry.contrast for entry in result.contrasts if CONTROL in labels):
-        codes = contrast.codes(labels)
-        for code, name in enumerate(contrast.classes):
-            pool = [label for label, own in zip(labels, codes, strict=True) if own == code]
-            if CONTROL not in pool:
-                pairs[f"{name} minus {CONTROL}"] = pool, [CONTROL]
-    return pairs
-
-
-def _t_maps(
-    result: RecipeResult, pairs: Pairs, bench: Bench, fwhm: float, with_clusters: bool
-) -> None:
-    """Of the primary variant's first map, over training participants, in the packaged template."""
-    cohort, block = result.cohort, result.contrasts[0].primary.experiment.blocks[0]
-    if not block.voxels:
-        return
-    kind = block.voxels.kind
-    rows = np.flatnonzero(cohort.has_map(block.channel, kind) & ~cohort.tested & ~cohort.spare)
-    counts = Counter(cohort.labels[rows].tolist())
-    pairs = {
-        title: ([x for x in first if counts[x]], [x for x in second if counts[x]])
-        for title, (first, second) in pairs.items()
-        if min(sum(counts[x] for x in pool) for pool in (first, second)) > 1
-    }
-    used = {label for pair in pairs.values() for pool in pair for label in pool}
-    people = [
-        (cohort.maps[block.channel][r][kind], str(cohort.labels[r]))
-        for r in rows
-        if cohort.labels[r] in used
-    ]
-    if not pairs:
-        return
-    arguments = (people, pairs, fwhm)
-    name = f"t-{digest(bench.warehouse.state(block.channel), arguments)}.npz"
-    task = Task(bench.work_dir / "results" / name, _compute_t_maps, arguments)
-    bench.runner([task], f"{bench.title}, t maps")
-    for title, (t, freedom) in archive.load(task.output).items():
-        for index, component in enumerate(KINDS[kind][1]):
-            one, dof = (
-                Image(m.data.reshape(*m.grid.shape, -1)[..., index], m.affine) for m in (t, freedom)
-            )
-            result.t_maps[f"{title}, {block.channel} {component}"] = one
-            if with_clusters:
-                result.tables[f"Clusters: {title}, {component}"] = voxelwise.clusters(
-                    one, dof, atlas=reference.aal()
-                )
-                result.thresholds[f"{title}, {block.channel} {component}"] = float(
-                    -stdtrit(np.nanmax(dof.data, initial=1), 0.001)
-                )
-
-
-def _compute_t_maps(output: Path, people: list[tuple[str, str]], pairs: Pairs, fwhm: float) -> None:
-    images = (load_image(Path(path)) for path, _ in people)
-    groups = voxelwise.two_sample_t(images, [label for _, label in people], fwhm=fwhm)
-    maps = {title: groups.t(first, second) for title, (first, second) in pairs.items()}
-    for t, _ in maps.values():
-        t.data[~region_mask(BRAIN, t.grid)] = np.nan
-    archive.save(output, maps)

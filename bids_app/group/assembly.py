@@ -47,8 +47,7 @@ def assemble(found: Gathered, recipe: Recipe, options: CohortOptions) -> Assembl
         if (text := difference(item, methods.get(method_key(item), item.method)))
     ]
     listed = [text for name, own in problems.items() for text in own if _counts(found, name)]
-    listed += otherwise
-    refuse_all(listed[:20] + [f"... and {len(listed) - 20} more."] * (len(listed) > 20))
+    refuse_all(listed + otherwise)
     return Assembly(build_cohort(rows, sources), rows, sources, methods, notes)
 
 

@@ -62,7 +62,7 @@ def gather(run: Run, options: CohortOptions, training: bool) -> Gathered:
         found = Gathered(Roster({name: Participant(name) for name in measured}))
     _leave_out(found, run, options, keep_controls=not training)
     stale = [problem for person in found.people for problem in _read_scans(found, person, run)]
-    refuse_all(stale[:20] + [f"... and {len(stale) - 20} more."] * (len(stale) > 20))
+    refuse_all(stale)
     _read_tables(found, run, options)
     spelt = commonest_case(item.scanner for scans in found.measurements.values() for item in scans)
     for scans in found.measurements.values():

@@ -29,7 +29,7 @@ _FIRST = (Role.PRIMARY, Role.BASELINE, Role.CONFOUND)
 
 
 @dataclass(frozen=True, eq=False)
-class Session:
+class Command:
     """One command's settings, and what it read."""
 
     run: Run
@@ -47,18 +47,18 @@ def train(run: Run, options: CohortOptions, training: TrainingOptions) -> list[P
     recipes = [load_recipe(name) for name in training.recipes]
     if len({recipe.name for recipe in recipes}) < len(recipes):
         raise Refusal("Two recipes have the same file name. Rename one.", Exit.USAGE)
-    session = Session(run, options, training, gather(run, options, training=True))
+    command = Command(run, options, training, gather(run, options, training=True))
     if not run.dry_run:
         describe(run)
-        writing.write_features(run.output_dir / "group", session.found)
-    planned = [_plan(recipe, session) for recipe in recipes]
+        writing.write_features(run.output_dir / "group", command.found)
+    planned = [_plan(recipe, command) for recipe in recipes]
     results = [result for _, _, result in planned]
     for recipe, assembly, _ in planned if run.dry_run else ():
         print(*(f"{recipe.name}, {line}" for line in inclusion.sources(assembly)), sep="\n")
-    for line in inclusion.summary(session.found, results):
+    for line in inclusion.summary(command.found, results):
         print(line) if run.dry_run else say(line)
     if not any(result.contrasts for result in results):
-        labels = sorted({person.label for person in session.found.people} - {""})
+        labels = sorted({person.label for person in command.found.people} - {""})
         raise Refusal(
             "Nothing can be run, for the reasons above. The cohort's labels are "
             f"{listing(labels, 30) or 'all missing'}"
@@ -71,15 +71,15 @@ def train(run: Run, options: CohortOptions, training: TrainingOptions) -> list[P
     page.unlink(missing_ok=True)
     runnable = [entry for entry in planned if entry[2].contrasts]
     for recipe, assembly, result in runnable:
-        _evaluate(recipe, assembly, result, session)
+        _evaluate(recipe, assembly, result, command)
     benches = [
-        (recipe, session.bench(recipe, assembly), result) for recipe, assembly, result in runnable
+        (recipe, command.bench(recipe, assembly), result) for recipe, assembly, result in runnable
     ]
     study = Study(
         [(recipe, result) for recipe, _, result in planned],
-        inclusion.tables(session.found),
-        session.found.notes,
-        compare_recipes(benches, training.seed, session.found.roster.label_column),
+        inclusion.tables(command.found),
+        command.found.notes,
+        compare_recipes(benches, training.seed, command.found.roster.label_column),
         is_simulated(run.bids_dir),
         training.seed,
     )
@@ -87,37 +87,37 @@ def train(run: Run, options: CohortOptions, training: TrainingOptions) -> list[P
         say(f"NOTE Implausible values, listed in group/flags.tsv: {listing(flagged)}.")
     writing.write_study_tables(run.output_dir / "group", study)
     say(f"Report: {write_text(page, group_page(study))}")
-    return session.found.files
+    return command.found.files
 
 
-def _plan(recipe: Recipe, session: Session) -> tuple[Recipe, Assembly, RecipeResult]:
-    assembly = assemble(session.found, recipe, session.options)
-    cohort, label_column = assembly.cohort, session.found.roster.label_column
+def _plan(recipe: Recipe, command: Command) -> tuple[Recipe, Assembly, RecipeResult]:
+    assembly = assemble(command.found, recipe, command.options)
+    cohort, label_column = assembly.cohort, command.found.roster.label_column
     check_names(recipe, cohort)
     result = RecipeResult(recipe.name, cohort, [], {}, {}, list(assembly.notes))
     if not len(cohort):
         result.skipped["every contrast"] = "nobody has the kinds of scan that this recipe needs"
     for contrast in (
-        contrasts_for(recipe, cohort, session.training.contrasts) if len(cohort) else ()
+        contrasts_for(recipe, cohort, command.training.contrasts) if len(cohort) else ()
     ):
         try:
-            planner = Planner(recipe, cohort, contrast, session.training.seed, label_column)
+            planner = Planner(recipe, cohort, contrast, command.training.seed, label_column)
             result.contrasts.append(plan_contrast(planner))
         except Unsupported as reason:
             result.skipped[contrast.name] = str(reason)
-    result.left_out = inclusion.left_out(session.found, result)
+    result.left_out = inclusion.left_out(command.found, result)
     return recipe, assembly, result
 
 
-def _evaluate(recipe: Recipe, assembly: Assembly, result: RecipeResult, session: Session) -> None:
+def _evaluate(recipe: Recipe, assembly: Assembly, result: RecipeResult, command: Command) -> None:
     """The primary variants go first, and their models are saved before the rest begins."""
-    bench, folder = session.bench(recipe, assembly), session.run.output_dir / "group" / recipe.name
+    bench, folder = command.bench(recipe, assembly), command.run.output_dir / "group" / recipe.name
     writing.clear_tables(folder)
     trials = [trial for contrast in result.contrasts for trial in contrast.trials]
     first: list[Trial] = [trial for trial in trials if trial.role in _FIRST]
     bench.validate(first, "primary variant")
     predictors = bench.finish(first)
-    unlabelled = [person.id for person in session.found.people if not person.label]
+    unlabelled = [person.id for person in command.found.people if not person.label]
     new: dict[str, list[Finding]] = {}
     for contrast in result.contrasts:
         primary = contrast.primary
@@ -128,13 +128,13 @@ def _evaluate(recipe: Recipe, assembly: Assembly, result: RecipeResult, session:
             predictors[primary],
             bench.templates.get(primary, {}),
             {
-                "simulated": is_simulated(session.run.bids_dir),
-                "site_column": session.options.site_column,
+                "simulated": is_simulated(command.run.bids_dir),
+                "site_column": command.options.site_column,
             },
         )
         writing.write_primary(folder / contrast.contrast.folder, model, contrast)
         new[contrast.contrast.name] = assess(
-            model, session.found, unlabelled, session.run, session.options
+            model, command.found, unlabelled, command.run, command.options
         )
         say(f"{recipe.name}, {headline(contrast, recipe.options.headline)}")
         for caution in cautions(contrast):
@@ -143,7 +143,7 @@ def _evaluate(recipe: Recipe, assembly: Assembly, result: RecipeResult, session:
     rest = [trial for trial in trials if trial.role not in _FIRST]
     bench.validate(rest, "other variants")
     bench.finish(rest)
-    asked = session.training.permutations
+    asked = command.training.permutations
     bench.permute(result.contrasts, recipe.options.permutations if asked is None else asked)
     analyses.add_analyses(recipe, assembly, result, bench)
     for note in dict.fromkeys(note for contrast in result.contrasts for note in contrast.notes):
