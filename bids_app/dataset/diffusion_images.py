@@ -1,6 +1,5 @@
 """Read diffusion series, and upstream maps in whatever unit they were stored."""
 
-import math
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +9,10 @@ from scipy import ndimage
 from bids_app.core.errors import Refusal
 from bids_app.core.images import Array, Image
 from bids_app.dataset.gradients import read_gradients
-from bids_app.dataset.images import count_frames, load_image, open_image
+from bids_app.dataset.images import check_not_blank, count_frames, load_image, read_frames
 from bids_app.features.tensors import TYPICAL_MD, Series, Tensors
 from bids_app.imaging.masks import largest_body
 
-_VALUES_AT_ONCE = 100_000_000
 _DIFFUSIVITY_UNITS = {"mm2/s": 1.0, "um2/ms": 1e-3, "1e-6 mm2/s": 1e-6, "m2/s": 1e6}
 _FA_SCALES = {"0 to 1": 1.0, "0 to 1000": 1e-3, "0 to 10000": 1e-4}
 _TYPICAL_FA = (0.07, 0.65)
@@ -23,16 +21,10 @@ _TYPICAL_FA = (0.07, 0.65)
 def read_series(path: Path, bval: Path | None, bvec: Path | None, aligned: bool) -> Series:
     """Only the chosen volumes are kept in memory."""
     frames, bvals, directions, notes = read_gradients(path, bval, bvec)
-    step = max(_VALUES_AT_ONCE // math.prod(open_image(path).shape[:3]), 1)
-    volumes: list[Image] = []
-    while len(volumes) < len(frames):
-        first = int(frames[len(volumes)])
-        wanted = frames[(frames >= first) & (frames < first + step)] - first
-        block = load_image(path, slice(first, first + int(wanted[-1]) + 1))
-        data = np.moveaxis(block.data.reshape(*block.grid.shape, -1), 3, 0)
-        data = np.ascontiguousarray(data[wanted])
-        data[np.isnan(data)] = 0
-        volumes += [Image(volume, block.affine) for volume in data]
+    volumes = list(read_frames(path, frames))
+    for volume in volumes:
+        volume.data[np.isnan(volume.data)] = 0
+    check_not_blank(np.array([volume.data.any() for volume in volumes], float), path)
     return Series(str(path), _without_padding(volumes), bvals, directions, aligned, notes)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from bids_app.core.errors import Refusal
 from bids_app.core.images import Array, Image
-from bids_app.dataset.images import load_image, open_image
+from bids_app.dataset.images import check_not_blank, read_frames
 from bids_app.features.tracers import HALF_LIFE_SECONDS
 
 Window = tuple[float, float]
@@ -17,7 +17,6 @@ DEFAULT_MINUTES = 30.0
 LATE_MINUTES = 10.0
 LEAST_SHARE_OF_WINDOW = 0.9
 _ROUNDING_SECONDS = 1.0
-_VALUES_A_READ = 50_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,16 +72,13 @@ def choose_frames(
 
 
 def average_frames(path: Path, weights: Array) -> Image:
-    """The weighted sum, reading only the frames that count and a few at a time."""
+    """The weighted sum, with one frame in memory at a time."""
     used = np.flatnonzero(weights)
-    step = max(_VALUES_A_READ // math.prod(open_image(path).shape[:3]), 1)
     total: Any = 0
-    for first in range(used[0], used[-1] + 1, step):
-        span = slice(first, min(first + step, used[-1] + 1))
-        image = load_image(path, span)
-        frames = image.data.reshape(-1, span.stop - span.start)
-        total = total + (frames @ weights[span].astype(np.float32)).reshape(image.grid.shape)
-    return Image(total, image.affine)
+    for weight, frame in zip(weights[used].tolist(), read_frames(path, used), strict=True):
+        total = total + weight * frame.data
+    check_not_blank(total, path)
+    return Image(total, frame.affine)
 
 
 def _untimed(path: Path, count: int, metadata: dict[str, Any], wanted: Window | None) -> Frames:

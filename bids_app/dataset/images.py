@@ -2,12 +2,17 @@
 
 import math
 import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import nibabel as nib
 import numpy as np
+from isal import igzip
+from isal.igzip_lib import IsalError
+from nibabel.arrayproxy import ArrayProxy
 from nibabel.filebasedimages import ImageFileError
+from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 
 from bids_app.core.errors import Refusal
@@ -16,7 +21,15 @@ from bids_app.core.images import Array, Image
 MAX_VOXELS = 512**3
 MAX_VALUES = 1_500_000_000
 SPACING_MM = (0.1, 15.0)
-_UNREADABLE = (OSError, EOFError, ValueError, zlib.error, ImageFileError, HeaderDataError)
+_UNREADABLE: tuple[Any, ...] = (
+    OSError,
+    EOFError,
+    ValueError,
+    zlib.error,
+    IsalError,
+    ImageFileError,
+    HeaderDataError,
+)
 _MILLIMETRES = {1: 1000.0, 3: 0.001}
 
 
@@ -25,9 +38,11 @@ def open_image(path: Path) -> Any:
     if path.is_symlink() and not path.exists():
         raise Refusal(f"{path}: a link to a file that is not there. Fetch it (datalad get).")
     try:
-        image: Any = nib.load(path, keep_file_open=True)
+        image: Any = nib.load(path)
     except _UNREADABLE as error:
         raise Refusal(f"{path}: not a readable image ({error}). Convert it again.") from error
+    if not isinstance(image, nib.Nifti1Pair | nib.MGHImage):
+        raise Refusal(f"{path}: is neither NIfTI nor MGZ. Convert it to NIfTI.")
     shape = tuple(map(int, image.shape))
     if len(shape) < 3 or min(shape[:3]) < 2 or math.prod(shape[4:]) > 1 or 0 in shape:
         raise Refusal(f"{path}: expected a 3D or 4D image, and found the shape {shape}.")
@@ -46,26 +61,48 @@ def count_frames(path: Path) -> int:
     return math.prod(open_image(path).shape[3:])
 
 
-def load_image(path: Path, frames: slice = slice(None)) -> Image:
-    """Read float32 values, with axes turned as near to RAS as they go; infinities become NaN.
+def load_image(path: Path) -> Image:
+    """The whole file, as `read_frames` reads it. One frame gives a 3D image."""
+    first, *rest = frames = list(read_frames(path))
+    data = np.stack([frame.data for frame in frames], axis=-1) if rest else first.data
+    check_not_blank(data, path)
+    return Image(data, first.affine)
 
-    One frame gives a 3D image. `frames` reads only part of a 4D file.
+
+def read_frames(path: Path, frames: Iterable[int] | None = None) -> Iterator[Image]:
+    """These frames, in ascending order and one at a time, or all of them.
+
+    Values are float32, with axes turned as near to RAS as they go. Infinities become NaN.
     """
     image = open_image(path)
-    try:
-        stored = image.dataobj[:, :, :, frames] if image.ndim > 3 else image.dataobj
-        data = np.asarray(stored, dtype=np.float32)
-    except _UNREADABLE as error:
-        raise Refusal(f"{path}: truncated or damaged ({error}). Copy it again.") from error
-    data = data.reshape(*data.shape[:3], -1, order="A")
     affine = _world(image, path)
     turn = nib.io_orientation(affine)
-    affine = affine @ nib.orientations.inv_ornt_aff(turn, data.shape[:3])
-    data = np.array(nib.apply_orientation(data, turn), order="C")
-    data[np.isinf(data)] = np.nan
+    affine = affine @ nib.orientations.inv_ornt_aff(turn, image.shape[:3])
+    for stored in _stored_frames(image, path, frames):
+        data = np.array(nib.apply_orientation(stored, turn), order="C")
+        data[np.isinf(data)] = np.nan
+        yield Image(data, affine)
+
+
+def check_not_blank(data: Array, path: Path) -> None:
     if not (np.nanmax(data, initial=0) or np.nanmin(data, initial=0)):
         raise Refusal(f"{path}: every voxel is zero or missing. Convert it again.")
-    return Image(data[..., 0] if data.shape[3] == 1 else data, affine)
+
+
+def _stored_frames(image: Any, path: Path, frames: Iterable[int] | None) -> Iterator[Array]:
+    name, proxy = image.file_map["image"].filename, image.dataobj
+    shape, is_gzip = tuple(map(int, proxy.shape[:3])), name.lower().endswith((".gz", ".mgz"))
+    size = math.prod(shape) * proxy.dtype.itemsize
+    try:
+        with igzip.open(name) if is_gzip else ImageOpener(name) as file:
+            for frame in range(math.prod(proxy.shape[3:])) if frames is None else frames:
+                place = shape, proxy.dtype, proxy.offset + int(frame) * size
+                one = ArrayProxy(file, (*place, proxy.slope, proxy.inter), mmap=False)
+                yield np.asarray(one, np.float32)
+            while is_gzip and file.read(2**20):  # the checksum is at the end
+                pass
+    except _UNREADABLE as error:
+        raise Refusal(f"{path}: truncated or damaged ({error}). Copy it again.") from error
 
 
 def stored_affine(path: Path) -> Array:

@@ -1,7 +1,6 @@
 """Our tables and images, written and read back."""
 
 import csv
-import gzip
 import io
 import math
 import re
@@ -11,6 +10,7 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
+from isal import igzip
 
 from bids_app import __version__
 from bids_app.core.errors import Refusal
@@ -85,7 +85,7 @@ def read_features(path: Path) -> list[Measure]:
 
 
 def write_image(path: Path, image: Image, fractions: bool = False) -> Path:
-    """A gzipped NIfTI with no timestamp. `fractions` between 0 and 1 are stored in a byte."""
+    """`fractions` between 0 and 1 are stored in a byte."""
     data = image.data
     if fractions:
         data = np.rint(np.nan_to_num(data).clip(0, 1) * 255).astype(np.uint8)
@@ -98,7 +98,12 @@ def write_image(path: Path, image: Image, fractions: bool = False) -> Path:
     nifti.header.set_xyzt_units("mm")
     if fractions:
         nifti.header.set_slope_inter(1 / 255, 0)
-    return write_bytes(path, gzip.compress(nifti.to_bytes(), compresslevel=1, mtime=0))
+    return write_nifti(path, nifti)
+
+
+def write_nifti(path: Path, nifti: nib.Nifti1Image) -> Path:
+    """Gzipped, with no timestamp."""
+    return write_bytes(path, igzip.compress(nifti.to_bytes(), compresslevel=1, mtime=0))
 
 
 def write_map(stem: Path, item: Map, sidecar: dict[str, Any]) -> list[Path]:

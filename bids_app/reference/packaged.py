@@ -7,6 +7,7 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
+from isal import igzip
 
 from bids_app.core.extraction import SPACE
 from bids_app.core.images import Array, Atlas, Grid, Image
@@ -110,7 +111,7 @@ def _remembered(
 @cache
 def _stored(name: str) -> Image:
     """A file's bytes as they are stored: labels, or fractions of `FULL_SCALE`."""
-    image: Any = nib.load(path(name), mmap=False)
+    image: Any = nib.Nifti1Image.from_bytes(igzip.decompress(path(name).read_bytes()))
     return _frozen(image.dataobj.get_unscaled(), image.affine)
 
 

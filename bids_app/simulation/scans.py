@@ -1,6 +1,5 @@
 """A simulated scan, and how a scanner would store it."""
 
-import gzip
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,8 +7,9 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 
-from bids_app.core.files import write_bytes, write_json, write_text
+from bids_app.core.files import write_json, write_text
 from bids_app.core.images import Array, Image
+from bids_app.dataset.outputs import write_nifti
 from bids_app.simulation.people import Scanner
 
 _LARGEST_STORED = 4095
@@ -35,7 +35,7 @@ def write_scan(stem: Path, scan: Scan, scanner: Scanner) -> None:
     image.set_sform(image.affine, "scanner")
     image.header.set_xyzt_units("mm", "sec")
     image.header.set_slope_inter(step, 0)
-    write_bytes(Path(f"{stem}.nii.gz"), gzip.compress(image.to_bytes(), compresslevel=1, mtime=0))
+    write_nifti(Path(f"{stem}.nii.gz"), image)
     device = {"Manufacturer": "Simulated", "ManufacturersModelName": scanner.site}
     write_json(Path(f"{stem}.json"), device | scan.sidecar)
     if scan.gradients is not None:

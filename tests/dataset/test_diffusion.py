@@ -8,7 +8,6 @@ import pytest
 from bids_app.core.errors import Refusal
 from bids_app.core.images import Image
 from bids_app.core.settings import ParticipantOptions
-from bids_app.dataset import diffusion_images
 from bids_app.dataset.diffusion import find
 from bids_app.dataset.layout import Index, find_datasets
 from bids_app.features.tensors import Series
@@ -67,9 +66,7 @@ def test_fsl_vectors_point_left_whichever_way_the_first_axis_runs(tmp_path, firs
     np.testing.assert_allclose(sources(tmp_path)[0].read().directions, vectors * [-1, 1, 1])
 
 
-@pytest.mark.parametrize("at_once", [10**8, 300])
-def test_low_shells_are_chosen_and_traces_left_out(tmp_path, monkeypatch, at_once):
-    monkeypatch.setattr(diffusion_images, "_VALUES_AT_ONCE", at_once)
+def test_low_shells_are_chosen_and_traces_left_out(tmp_path):
     six = scheme(6)[1][1:]
     bvals = [5, *[3000] * 6, 1000, *[995] * 6, 10]
     found = read(tmp_path, small_series(bvals, [six[0], *six, [0] * 3, *six, [np.nan] * 3]))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from bids_app.core.errors import Refusal
-from bids_app.dataset.images import load_image
+from bids_app.dataset.images import load_image, read_frames
 
 DATA = np.random.default_rng(0).uniform(1, 9, (5, 6, 7)).astype(np.float32)
 AFFINE = nib.affines.from_matvec(np.diag([2.0, 3.0, 4.0]), [-4, -9, 30])
@@ -24,6 +24,16 @@ def test_storage_does_not_matter(tmp_path, axes, name, frames, dtype):
     image = load_image(tmp_path / name)
     np.testing.assert_allclose(image.data, DATA, atol=1e-3)
     np.testing.assert_allclose(image.affine, AFFINE)
+
+
+@pytest.mark.parametrize("name", ["a.nii", "a.nii.gz", "a.mgz"])
+def test_chosen_frames_are_nibabels(tmp_path, name):
+    image = nib.Nifti1Image(DATA[..., None] * np.arange(6, dtype="f4"), AFFINE, dtype=">i2")
+    nib.save(image, tmp_path / name)
+    whole = nib.load(tmp_path / name).get_fdata()
+    found = [frame.data for frame in read_frames(tmp_path / name, [0, 2, 3, 5])]
+    np.testing.assert_allclose(np.stack(found, -1), whole[..., [0, 2, 3, 5]], rtol=1e-6, atol=1e-5)
+    np.testing.assert_allclose(load_image(tmp_path / name).data, whole, rtol=1e-6, atol=1e-5)
 
 
 def unoriented(path):
@@ -46,6 +56,12 @@ def truncated(path):
     path.write_bytes(gzip.compress(nib.Nifti1Image(DATA, AFFINE).to_bytes()[:-200]))
 
 
+def bit_flipped(path):
+    stored = bytearray(gzip.compress(nib.Nifti1Image(DATA, AFFINE).to_bytes() + bytes(10**6), 0))
+    stored[600] ^= 1
+    path.write_bytes(stored)
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
@@ -53,6 +69,7 @@ def truncated(path):
         (mirrored, "mirror images"),
         (absurd, "past the limit"),
         (truncated, "truncated"),
+        (bit_flipped, "damaged"),
         (lambda path: nib.save(nib.Nifti1Image(0 * DATA, AFFINE), path), "zero or missing"),
         (lambda path: path.write_text("not an image"), "not a readable image"),
         (lambda path: path.symlink_to("annex/absent"), "datalad get"),

@@ -10,7 +10,6 @@ from bids_app.core.errors import Refusal
 from bids_app.core.extraction import Context
 from bids_app.core.images import Image
 from bids_app.core.settings import ParticipantOptions
-from bids_app.dataset import frames
 from bids_app.dataset.layout import Index, find_datasets
 from bids_app.dataset.nuclear import find
 from bids_app.features.nuclear import measure
@@ -49,8 +48,7 @@ def sources(root, label="01", **windows):
         ({}, {}, 4, None),
     ],
 )
-def test_frames_are_weighed_by_their_overlap(tmp_path, monkeypatch, times, windows, mean, window):
-    monkeypatch.setattr(frames, "_VALUES_A_READ", 128)
+def test_frames_are_weighed_by_their_overlap(tmp_path, times, windows, mean, window):
     write(tmp_path / NAME, (1, 2, 4), **times)
     scan = sources(tmp_path, **windows)[0].read()
     assert np.allclose(scan.image.data, mean)
