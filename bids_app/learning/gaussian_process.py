@@ -37,6 +37,8 @@ class MultinomialGP(ScoringLearner):
     `effective_samples_` the worst of the chains' diagnostics (None without chains).
     """
 
+    root_: Array | None
+
     def __init__(
         self,
         method: str = "mcmc",
@@ -58,13 +60,16 @@ class MultinomialGP(ScoringLearner):
         self._check_settings(*X.shape)
         rows = laplace.contrasts(len(self.classes_))
         features = self._fit_kernel(X)
-        mean, probabilities, root, curvatures = self._fit_posterior(features, y)
+        mean, probabilities, curvatures = self._fit_posterior(features, y)
         self.mean_ = rows.T @ mean
         self.weights_ = self.scale_ * self.mean_[:, :-1] @ self.basis_.T
         self.best_params_: dict[str, Any] = {}
         scores = features @ mean.T
         self.training_scores_ = self.left_out_scores_ = None
         if self.calibrate:
+            root = (
+                laplace.covariance_root(features, curvatures) if self.root_ is None else self.root_
+            )
             residuals = rows.T[y] - probabilities @ rows.T
             left_out = laplace.leave_one_out(features, root, curvatures, scores, residuals)
             self.training_scores_, self.left_out_scores_ = scores @ rows, left_out @ rows
@@ -98,22 +103,21 @@ class MultinomialGP(ScoringLearner):
         self.constant_ = float(self.prior_sd)
         return np.column_stack([self.scale_ * centred @ self.basis_, [self.constant_] * len(X)])
 
-    def _fit_posterior(self, features: Array, y: Array) -> tuple[Array, Array, Array, Array]:
-        """Mean weights and training probabilities, and the Laplace approximation's parts."""
+    def _fit_posterior(self, features: Array, y: Array) -> tuple[Array, Array, Array]:
+        """Mean weights and training probabilities, and the curvatures at the mode."""
         k = len(self.classes_)
         mean = laplace.posterior_mode(features, y, k)
         probabilities = softmax(features @ mean.T @ laplace.contrasts(k))
         curvatures = laplace.curvature(probabilities)
-        root = laplace.covariance_root(features, curvatures)
         self.root_ = self.deviations_ = self.r_hat_ = self.effective_samples_ = None
         if self.method == "laplace":
-            self.root_ = root
+            self.root_ = laplace.covariance_root(features, curvatures)
         else:
             rng = np.random.default_rng(self.random_state)
             mean, self.deviations_, probabilities, self.r_hat_, self.effective_samples_ = (
                 sample_posterior(features, y, mean, curvatures, self.n_samples, self.n_chains, rng)
             )
-        return mean, probabilities, root, curvatures
+        return mean, probabilities, curvatures
 
     def _class_scores(self, X: Array) -> Array:
         """Log predictive probabilities. Rows go one by one, so that a batch changes no digit."""

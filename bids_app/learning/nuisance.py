@@ -11,6 +11,7 @@ import numpy as np
 from scipy.special import chdtrc, fdtrc
 
 from bids_app.learning.columns import column_means
+from bids_app.learning.positive_definite import invert
 
 FEWEST_ROWS = 10  # to correct a column, or to use a covariate
 FEWEST_ON_SCANNER = 5  # with fewer, a scanner's offset is shrunk; a new scanner needs as many
@@ -122,12 +123,13 @@ def _principal_contrasts(rows: np.ndarray, c: int, dof: float) -> tuple[np.ndarr
     wide = rows.shape[1] > len(rows)
     gram = rows @ rows.T if wide else rows.T @ rows
     ridge = np.trace(gram) / min(dof, len(gram)) + 1e-150
-    inverse = np.linalg.inv(gram + ridge * np.eye(len(gram)))
-    hat = np.eye(len(gram)) - ridge * inverse
+    inverse = invert(gram, ridge)
+    hat = -ridge * inverse
+    np.einsum("ii->i", hat)[:] += 1
     sizes, axes = np.linalg.eigh(hat[:c, :c] if wide else rows[:c] @ inverse @ rows[:c].T)
     mean, square = np.trace(hat) / dof, np.vdot(hat, hat)
     second = max(square - dof * mean**2, 1e-12)
-    third = np.vdot(hat @ hat, hat) - 3 * mean * square + 2 * dof * mean**3
+    third = np.vdot(hat @ hat.T, hat) - 3 * mean * square + 2 * dof * mean**3
     count = np.arange(1, c + 1)
     z = (sizes.cumsum() - count * mean) / np.sqrt(2 * count * second / (dof * (dof + 2)))
     shape = count / max(third / second**1.5, 0.02) ** 2

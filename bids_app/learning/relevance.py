@@ -11,6 +11,8 @@ from itertools import pairwise
 import numpy as np
 from scipy.linalg import lapack
 
+from bids_app.learning.positive_definite import cholesky, invert
+
 STEPS = 3  # stopping early is a further pull towards the first guess
 POOLING = 0.5  # the prior's weight, in well-determined coefficients for each block
 KERNEL_COST = 20  # keeping a block's kernel costs about as much as this many more rows
@@ -120,7 +122,7 @@ class _ByRows:
     def evidence(self, variances: np.ndarray, centred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         folds, blocks, m, _ = self.sets.shape
         flat = self.sets.reshape(folds, blocks, -1)
-        inverse = _inverses((variances[:, None] @ flat).reshape(folds, m, m), 1.0)
+        inverse = _inverses((variances[:, None] @ flat).reshape(folds, m, m), np.ones(folds))
         determined = variances * (flat @ inverse.reshape(folds, -1, 1))[:, :, 0]
         dual = inverse @ centred
         outer = np.matmul(dual, _per_noise(dual, centred, dual).mT, out=inverse)
@@ -136,7 +138,7 @@ class _ByRows:
             order = np.argsort(source == number, kind="stable")
             kernel = kernel.take(order, axis=0).take(order, axis=1)
             kernel.flat[:: n + 1] += 1
-            factor = _cholesky(kernel)
+            factor = cholesky(kernel)
             duals[number, order] = lapack.dpotrs(factor, targets[order], lower=1)[0]
             if (first := n - (source == number).sum()) < n:
                 precision = (lapack.dtrtri(factor[first:, first:], lower=1)[0] ** 2).sum(axis=0)
@@ -144,17 +146,7 @@ class _ByRows:
         return variances[0].repeat(self.widths)[:, None] * (self.Z.T @ duals[0]), errors
 
 
-def _inverses(matrices: np.ndarray, ridge: np.ndarray | float) -> np.ndarray:
-    """Invert each positive-definite `matrix + diag(ridge)`, overwriting the input."""
-    np.einsum("sii->si", matrices)[:] += ridge
-    for matrix in matrices:
-        root = lapack.dtrtri(_cholesky(matrix), lower=1, overwrite_c=1)[0]
-        matrix[:] = root.T @ root
+def _inverses(matrices: np.ndarray, ridges: np.ndarray) -> np.ndarray:
+    for matrix, ridge in zip(matrices, ridges, strict=True):
+        matrix[:] = invert(matrix, ridge)
     return matrices
-
-
-def _cholesky(matrix: np.ndarray) -> np.ndarray:
-    factor, failed = lapack.dpotrf(matrix.T, lower=1, overwrite_a=1)
-    if failed:
-        raise np.linalg.LinAlgError("A regularised covariance is not positive definite.")
-    return factor

@@ -3,8 +3,8 @@
 Chains move in coordinates that whiten the Laplace approximation: fully along the kernel's
 leading eigenvectors, where the data dominate, and by its diagonal along the others. A standard
 normal's dynamics are a rotation, which is followed exactly; only the rest of the posterior needs
-numerical steps (split HMC). All m chains advance together along the last axis, so that a step is
-a few matrix products. Other shapes are as in `laplace`.
+numerical steps (split HMC). All m chains and c contrasts advance together along the last axes, so
+that a step is two matrix products. Other shapes are as in `laplace`.
 """
 
 import warnings
@@ -45,7 +45,7 @@ class Posterior(NamedTuple):
 
 class _Target(NamedTuple):
     """features: (n, r). rows: (c, k) contrasts. labels: (k, n, m), one of k. The weights at a
-    position z are mode + _colour(root, scales, z), all (c, r, m). Transposes are kept too."""
+    position z are mode + _colour(root, scales, z), all (r, c, m). Transposes are kept too."""
 
     features: Array
     transposed: Array
@@ -82,8 +82,8 @@ def sample_posterior(
     else:
         message = f"The chains disagree (R-hat {r_hat.max():.3f}): raise n_samples."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
-    mean = weights.mean(axis=0).mean(axis=-1, dtype=float)
-    kept = np.concatenate(weights[:: max(len(drawn) * n_chains // KEPT, 1)], axis=-1)
+    mean = weights.mean(axis=0).mean(axis=-1, dtype=float).T
+    kept = np.concatenate(weights[:: max(len(drawn) * n_chains // KEPT, 1)], axis=-1).swapaxes(0, 1)
     scores -= normaliser[:, None]
     return Posterior(
         mean @ axes.T,
@@ -97,8 +97,8 @@ def sample_posterior(
 def _target(features: Array, y: Array, mode: Array, curvatures: Array, n_chains: int) -> _Target:
     rows = contrasts(len(mode) + 1)
     precision = 1 + np.einsum("icc->ci", curvatures) @ features**2
-    by_chain = (y == np.arange(len(mode) + 1)[:, None], mode, precision**-0.5)
-    root = np.vstack(list(covariance_root(features[:, :LEADING], curvatures)))
+    by_chain = (y == np.arange(len(mode) + 1)[:, None], mode.T, precision.T**-0.5)
+    root = np.vstack(list(covariance_root(features[:, :LEADING], curvatures).swapaxes(0, 1)))
     arrays: tuple[Array, ...] = (features, features.T, rows, rows.T, root, root.T)
     arrays += tuple(np.repeat(each[..., None], n_chains, axis=-1) for each in by_chain)
     return _Target(*(np.array(each, np.float32, order="C") for each in arrays))
@@ -135,8 +135,9 @@ def _chains(target: _Target, rng: np.random.Generator) -> Iterator[tuple[Array, 
 def _evaluate(target: _Target, position: Array) -> tuple[Array, tuple[Array, ...]]:
     """The exact negative log posterior of each chain, and what `_chains` yields."""
     weights = target.mode + _colour(target.root, target.scales, position)
-    latents = (target.features @ weights).reshape(len(weights), -1)
-    scores = (target.columns @ latents).reshape(target.labels.shape)
+    latents = (target.features @ weights.reshape(len(weights), -1)).reshape(-1, *weights.shape[1:])
+    by_contrast = latents.swapaxes(0, 1).reshape(weights.shape[1], -1)
+    scores = (target.columns @ by_contrast).reshape(target.labels.shape)
     top = scores.max(axis=0)
     normaliser = top + np.log(np.exp(scores - top).sum(axis=0))
     likelihood = ((scores * target.labels).sum(axis=0) - normaliser).sum(axis=0)
@@ -144,27 +145,27 @@ def _evaluate(target: _Target, position: Array) -> tuple[Array, tuple[Array, ...
 
 
 def _half_square(values: Array) -> Array:
-    return np.einsum("crm,crm->m", values, values) / 2
+    return np.einsum("rcm,rcm->m", values, values) / 2
 
 
 @jit(fastmath=True)
 def _colour(root: Array, scales: Array, values: Array) -> Array:
-    """Multiply every contrast's leading rows jointly by `root`, and the others by `scales`."""
-    c, r, m = values.shape
-    leading = len(root) // c * m
-    result, gathered = np.empty_like(values), np.empty_like(values[:, : len(root) // c])
-    old, new, scale = values.reshape(c, r * m), result.reshape(c, r * m), scales.reshape(c, r * m)
-    head = gathered.reshape(c, leading)
-    for a in range(c):
-        for j in range(leading):
-            head[a, j] = old[a, j]
-    head = np.dot(root, head.reshape(len(root), m)).reshape(c, leading)
-    for a in range(c):
-        for j in range(r * m):
-            new[a, j] = scale[a, j] * old[a, j]
-        for j in range(leading):
-            new[a, j] = head[a, j]
+    """Multiply the leading rows jointly by `root`, and the others by `scales`."""
+    m, result = values.shape[2], np.empty_like(values)
+    old, new, scale, leading = values.ravel(), result.ravel(), scales.ravel(), len(root) * m
+    for j in range(len(old)):
+        new[j] = scale[j] * old[j]
+    np.dot(root, old[:leading].reshape(len(root), m), new[:leading].reshape(len(root), m))
     return result
+
+
+@jit(fastmath=True)
+def _swap(source: Array, target: Array) -> None:
+    """`target[:] = source.swapaxes(0, 1)`."""
+    for a in range(source.shape[0]):
+        for b in range(source.shape[1]):
+            for chain in range(source.shape[2]):
+                target[b, a, chain] = source[a, b, chain]
 
 
 @jit(fastmath=True)
@@ -211,7 +212,7 @@ def _trajectory(
 ) -> None:
     """Move in place: each step is half a rotation, a push by what is not Gaussian, and the rest."""
     (c, k), (n, m) = rows.shape, labels.shape[1:]
-    pull = np.empty_like(mode)
+    pull, by_person = np.empty_like(mode), np.empty((n, c, m), np.float32)
     latents, scores = np.empty_like(labels[:c]), np.empty_like(labels).reshape(k, n * m)
     z, p, g, centre = position.ravel(), momentum.ravel(), pull.ravel(), mode.ravel()
     for index in range(steps + 1):
@@ -225,13 +226,13 @@ def _trajectory(
         w = weights.ravel()
         for j in range(len(z)):
             w[j] += centre[j]
-        for a in range(c):
-            np.dot(features, weights[a], latents[a])
+        np.dot(features, weights.reshape(-1, c * m), by_person.reshape(n, c * m))
+        _swap(by_person, latents)
         np.dot(columns, latents.reshape(c, n * m), scores)
         _residuals(scores, labels.reshape(k, n * m))
         np.dot(rows, scores, latents.reshape(c, n * m))
-        for a in range(c):
-            np.dot(transposed, latents[a], pull[a])
+        _swap(latents, by_person)
+        np.dot(transposed, by_person.reshape(n, c * m), pull.reshape(-1, c * m))
         for j in range(len(z)):
             g[j] -= w[j]
         force = _colour(root_transposed, scales, pull).ravel()
