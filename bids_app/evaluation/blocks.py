@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -84,16 +85,17 @@ class Data:
         coordinates: dict[Block, Array],
         covariates: Sequence[str] = (),
     ) -> "Data":
-        parts = [coordinates[b] if b.voxels else b.column_values(cohort)[rows] for b in blocks]
-        measured = [cohort.column(name)[rows] for name in covariates]
+        people = cohort.only(rows)
+        parts = [coordinates[b] if b.voxels else b.column_values(people) for b in blocks]
+        measured = [people.column(name) for name in covariates]
         return cls(
             tuple(blocks),
             np.repeat(np.arange(len(parts)), [part.shape[1] for part in parts]),
             np.hstack(parts),
-            {block.channel: cohort.scanner(block.channel)[rows] for block in blocks},
+            {block.channel: people.scanner(block.channel) for block in blocks},
             np.reshape(measured, (len(measured), len(rows))).T,
-            cohort.controls[rows],
-            np.unique(cohort.ids[rows], return_inverse=True)[1],
+            people.controls,
+            np.unique(people.ids, return_inverse=True)[1],
         )
 
     @cached_property
@@ -106,8 +108,16 @@ class Data:
         channels = np.array([block.channel for block in self.blocks])[self.groups]
         return {channel: np.flatnonzero(channels == channel) for channel in self.scanners}
 
-    def with_values(self, X: Array) -> "Data":
-        changed = replace(self, X=X)
+    def row(self, place: int) -> "Data":
+        own = slice(place, place + 1)
+        return self.with_values(
+            self.X[own],
+            scanners={channel: names[own] for channel, names in self.scanners.items()},
+            **{name: getattr(self, name)[own] for name in ("covariates", "controls", "person")},
+        )
+
+    def with_values(self, X: Array, **others: Any) -> "Data":
+        changed = replace(self, X=X, **others)
         changed.__dict__.update(is_voxel=self.is_voxel, channel_columns=self.channel_columns)
         return changed
 

@@ -1,6 +1,6 @@
 """People and their measures: all that evaluation sees."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ TABLE = "table"
 AGE = "age"
 HEAD_SIZE = "anat_intracranial_both_volume"
 UNKNOWN_SCANNER = "unknown"
+_BY_ROW = ("ids", "sessions", "labels", "sexes", "controls", "tested", "spare", "values")
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,18 @@ class Cohort:
     def _positions(self) -> dict[str, int]:
         return {feature.name: index for index, feature in enumerate(self.features)}
 
+    def only(self, rows: Array | list[int]) -> "Cohort":
+        """These rows, at a cost that does not depend on how many others there are."""
+        arrays = {name: getattr(self, name)[rows] for name in _BY_ROW}
+        part = replace(
+            self,
+            **arrays,
+            scanners={channel: names[rows] for channel, names in self.scanners.items()},
+            maps={channel: [files[row] for row in rows] for channel, files in self.maps.items()},
+        )
+        vars(part)["_positions"] = self._positions
+        return part
+
     def column(self, name: str) -> Array:
         """A feature's values, or those of an indicator, whose name has tabs between its parts.
 
@@ -81,7 +94,7 @@ class Cohort:
         return np.full(len(self), np.nan)
 
     def scanner(self, channel: str) -> Array:
-        return self.scanners.get(channel, np.full(len(self), ""))
+        return self.scanners[channel] if channel in self.scanners else np.full(len(self), "")
 
     def has_map(self, channel: str, kind: str) -> Array:
         return np.array([kind in files for files in self.maps.get(channel, [{}] * len(self))])

@@ -8,7 +8,6 @@ from functools import reduce
 
 import numpy as np
 from scipy.special import betainc
-from scipy.stats import random_table
 
 from bids_app.core.images import Array
 from bids_app.evaluation.metrics import table_metrics
@@ -46,6 +45,19 @@ def random_matrix_p_values(
 
 
 def random_tables(table: Array, draws: int, seed: int) -> Array:
-    """(draws, rows, columns) counts under independence, with the margins of `table`."""
-    margins = random_table(table.sum(axis=1), table.sum(axis=0))
-    return margins.rvs(draws, method="boyett", random_state=np.random.default_rng(seed))
+    """(draws, rows, columns) counts under independence, with the margins of `table`.
+
+    Cells are drawn in turn, so unlike a shuffle it takes no longer with more people.
+    """
+    generator, drawn = np.random.default_rng(seed), np.zeros((draws, *table.shape), np.int64)
+    room = np.tile(table.sum(axis=0), (draws, 1))
+    for row, total in enumerate(table.sum(axis=1)):
+        left = np.full(draws, total)
+        for column in range(table.shape[1]):
+            cell = generator.hypergeometric(
+                room[:, column], room[:, column + 1 :].sum(axis=1), left
+            )
+            drawn[:, row, column] = cell
+            room[:, column] -= cell
+            left -= cell
+    return drawn

@@ -36,11 +36,11 @@ class Predictor:
     average: Array
 
     def data(self, cohort: Cohort, rows: Array, stores: Stores) -> Data:
-        coordinates = {}
+        coordinates, people = {}, cohort.only(rows)
         for block, projection in zip(self.blocks, self.projections, strict=True):
             if block.voxels and projection:
                 values = np.full((len(rows), projection.width), np.nan)
-                for place in np.flatnonzero(block.present(cohort)[rows, 0]):
+                for place in np.flatnonzero(block.present(people)):
                     voxels = open_store(stores[block.store])[rows[place], block.voxels.columns]
                     values[place] = projection(voxels)
                 coordinates[block] = values
@@ -55,7 +55,8 @@ class Predictor:
 
     def unprepared_scanners(self, cohort: Cohort, row: int) -> list[str]:
         """This person's scanners that a preparer needs controls from, and has none."""
-        scanners = {block.channel: str(cohort.scanner(block.channel)[row]) for block in self.blocks}
+        channels = dict.fromkeys(block.channel for block in self.blocks)
+        scanners = {channel: str(cohort.scanner(channel)[row]) for channel in channels}
         return [
             scanner
             for channel, scanner in scanners.items()
@@ -169,9 +170,8 @@ def predict_test_cohort(
     rows = np.array([row for row in rows if not predictor.unprepared_scanners(cohort, row)], int)
     if not rows.size:
         return None
-    each = [
-        predictor.fitted.predict(predictor.prepared(cohort, r, experiment.stores).X) for r in rows
-    ]
+    data, fitted = predictor.data(cohort, rows, experiment.stores), predictor.fitted
+    each = [fitted.predict(fitted.prepare(data.row(place)).X) for place in range(len(rows))]
     sets = [member for _, member in each if member is not None]
     true = np.array(experiment.contrast.codes(cohort.labels[rows].tolist()))
     probabilities = np.vstack([probability for probability, _ in each])

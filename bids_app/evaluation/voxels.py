@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -157,20 +158,22 @@ class Span:
 
     def __init__(self, path: str, voxels: VoxelRegion, rows: Array, present: Array) -> None:
         self.path, self.voxels, self.rows, self.present = path, voxels, rows, present
-        gram = np.zeros((present.sum(),) * 2)
-        for chunk in self._chunks():
-            chunk -= chunk.mean(axis=0)
-            gram += chunk @ chunk.T
-        values, vectors = np.linalg.eigh(gram)
-        kept = values > 1e-10 * values[-1]
-        self._lengths, self._vectors = np.sqrt(values[kept]), vectors[:, kept]
+        centred = (chunk - chunk.mean(axis=0) for chunk in self._chunks())
+        if len(voxels.columns) < present.sum():  # the same axes, from the smaller product
+            X = np.hstack(list(centred))
+            self._lengths, axes = _principal(X.T @ X)
+            self._vectors = X @ (axes / self._lengths)
+        else:
+            self._lengths, self._vectors = _principal(sum(chunk @ chunk.T for chunk in centred))
 
     def _chunks(self) -> Iterator[Array]:
-        store, columns = open_store(self.path), self.voxels.columns
+        store, columns, rows = open_store(self.path), self.voxels.columns, self.rows[self.present]
         for start in range(0, len(columns), _CHUNK):
-            yield store[np.ix_(self.rows[self.present], columns[start : start + _CHUNK])].astype(
-                float
-            )
+            wanted = columns[start : start + _CHUNK]
+            chunk = np.empty((len(rows), len(wanted)))
+            for place, row in enumerate(rows):
+                chunk[place] = store[row].take(wanted)
+            yield chunk
 
     @cached_property
     def coordinates(self) -> Array:
@@ -197,3 +200,10 @@ class Span:
         basis = self.voxel_weights(np.pad(directions, ((0, 0), (0, 1)))).T
         rotation = None if weights is None else directions
         return Projection(mean.astype(np.float32), basis.astype(np.float32, order="C"), rotation)
+
+
+def _principal(gram: Any) -> tuple[Array, Array]:
+    """The lengths and directions of the axes along which anything varies."""
+    values, vectors = np.linalg.eigh(gram)
+    kept = values > 1e-10 * values[-1]
+    return np.sqrt(values[kept]), vectors[:, kept]

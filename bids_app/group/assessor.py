@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -76,8 +77,15 @@ class Assessor:
         finding.binding = _binding(row)
         finding.quality = {m.channel: m.fit for m in row.measurements if m.fit is not None}
 
+    @cached_property
+    def _presence(self) -> dict[Block, np.ndarray]:
+        return {block: block.present(self.cohort) for block in self.model.predictor.blocks}
+
     def _present(self, place: int) -> dict[Block, np.ndarray]:
-        return {block: block.present(self.cohort)[place] for block in self.model.predictor.blocks}
+        return {block: has[place] for block, has in self._presence.items()}
+
+    def _lacks(self, place: int, feature: str) -> bool:
+        return bool(np.isnan(self.cohort.only([place]).column(feature)[0]))
 
     def _refusal(self, place: int) -> str:
         model, row, present = self.model, self.rows[place], self._present(place)
@@ -113,7 +121,7 @@ class Assessor:
             b for b, has in self._present(place).items() if b.channel in channels and not has.all()
         ]
         names = [name for b in blocks for c in b.columns for name in (c.per, c.name) if name]
-        gaps = [name.split("\t")[0] for name in names if np.isnan(self.cohort.column(name)[place])]
+        gaps = [name.split("\t")[0] for name in names if self._lacks(place, name)]
         return listing(
             dict.fromkeys([*gaps, *(block.store for block in blocks if block.voxels)]), 6
         )
@@ -147,7 +155,7 @@ class Assessor:
         predictor = self.model.predictor
         weights = getattr(predictor.fitted.learner, "block_weights_", np.zeros(len(predictor.used)))
         weights = weights * [block.channel in channels for block in predictor.used]
-        gaps = [1 - block.present(self.cohort)[place].mean() for block in predictor.used]
+        gaps = [1 - self._presence[block][place].mean() for block in predictor.used]
         return float(weights @ gaps / (weights.sum() or 1))
 
     def _notes(self, place: int) -> Iterator[str]:
@@ -164,9 +172,7 @@ class Assessor:
             if bool(item.method.get("window")) != bool(usual.get("window")):
                 yield f"the timing of {item.channel} cannot be compared with that in training"
         for name in model.predictor.covariates:
-            if np.isnan(self.cohort.column(name)[place]) and (
-                name == AGE or name.startswith("sex")
-            ):
+            if (name == AGE or name.startswith("sex")) and self._lacks(place, name):
                 yield f"{name.split()[0]} is missing or coded otherwise, and was taken as average"
         for channel, scanner in new_scanners(model, row):
             corrected = (
