@@ -21,7 +21,12 @@ from bids_app.group.visits import Row
 
 
 def assess(
-    model: Model, found: Gathered, names: list[str], run: Run, options: CohortOptions
+    model: Model,
+    found: Gathered,
+    names: list[str],
+    run: Run,
+    options: CohortOptions,
+    runner: Runner,
 ) -> list[Finding]:
     """A finding for each of these people who has any scan, measured or failed."""
     names = [n for n in names if found.measurements[n] or found.failed[n]]
@@ -36,7 +41,7 @@ def assess(
         elif row.person.id in wanted or (row.person.is_control and new_scanners(model, row)):
             rows.append(row)
     cohort = build_cohort(rows, model.sources)
-    assessor = Assessor(model, cohort, rows, _stores(model, cohort, run), found)
+    assessor = Assessor(model, cohort, rows, _stores(model, cohort, run, runner), found)
     assessor.adopt_scanners()
     places = {row.person.id: place for place, row in enumerate(rows) if not row.spare}
     findings = []
@@ -57,7 +62,7 @@ def _measured_otherwise(model: Model, row: Row) -> list[str]:
     return [f"It was measured unlike the training scans: {text}." for text in found if text]
 
 
-def _stores(model: Model, cohort: Cohort, run: Run) -> Stores:
+def _stores(model: Model, cohort: Cohort, run: Run, runner: Runner) -> Stores:
     warehouse, blocks = Warehouse(cohort, run.work_dir / "voxels"), model.predictor.blocks
     if model.templates:
         paths = {
@@ -68,5 +73,5 @@ def _stores(model: Model, cohort: Cohort, run: Run) -> Stores:
         stores = warehouse.registered(blocks, paths, np.arange(len(cohort)))
     else:
         stores = warehouse.packaged(blocks)
-    warehouse.fill(Runner(run.nprocs, run.scheduler))
+    warehouse.fill(runner)
     return stores

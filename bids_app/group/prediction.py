@@ -8,6 +8,7 @@ from bids_app.core.files import write_json, write_text
 from bids_app.core.labels import file_name
 from bids_app.core.progress import say, track
 from bids_app.core.settings import CohortOptions, Run
+from bids_app.core.tasks import Runner
 from bids_app.dataset.derivative import describe
 from bids_app.dataset.models import load_model
 from bids_app.evaluation.model import Model
@@ -47,7 +48,8 @@ def _predict(run: Run, options: CohortOptions, model: Model, checksum: str) -> E
         print(f"{len(names) - len(unmeasured)} participants would be given to the model.")
         return Exit.OK
     describe(run)
-    findings = assess(model, found, names, run, options)
+    with Runner(run.nprocs, run.scheduler) as runner:
+        findings = assess(model, found, names, run, options, runner)
     refused = [
         f"sub-{f.participant}: {f.refusal}" for f in findings if f.refusal not in ("", REFERENCE)
     ]

@@ -25,6 +25,7 @@ from bids_app.recipes.schema import Recipe
 from bids_app.reports.group import Study, group_page
 from bids_app.reports.verdicts import cautions, headline
 
+Planned = tuple[Recipe, Assembly, RecipeResult]
 _FIRST = (Role.PRIMARY, Role.BASELINE, Role.CONFOUND)
 
 
@@ -36,53 +37,33 @@ class Command:
     options: CohortOptions
     training: TrainingOptions
     found: Gathered
+    runner: Runner
 
     def bench(self, recipe: Recipe, assembly: Assembly) -> Bench:
-        runner = Runner(self.run.nprocs, self.run.scheduler)
-        return Bench(recipe.name, assembly.cohort, recipe.options, self.run.work_dir, runner)
+        return Bench(recipe.name, assembly.cohort, recipe.options, self.run.work_dir, self.runner)
 
 
-def train(run: Run, options: CohortOptions, training: TrainingOptions) -> list[Path]:
+def train(
+    run: Run, options: CohortOptions, training: TrainingOptions, runner: Runner
+) -> list[Path]:
     """Returns the scans and participant-level files that the results depend on."""
     recipes = [load_recipe(name) for name in training.recipes]
     if len({recipe.name for recipe in recipes}) < len(recipes):
         raise Refusal("Two recipes have the same file name. Rename one.", Exit.USAGE)
-    command = Command(run, options, training, gather(run, options, training=True))
+    command = Command(run, options, training, gather(run, options, training=True), runner)
     if not run.dry_run:
         describe(run)
         writing.write_features(run.output_dir / "group", command.found)
     planned = [_plan(recipe, command) for recipe in recipes]
-    results = [result for _, _, result in planned]
-    for recipe, assembly, _ in planned if run.dry_run else ():
-        print(*(f"{recipe.name}, {line}" for line in inclusion.sources(assembly)), sep="\n")
-    for line in inclusion.summary(command.found, results):
-        print(line) if run.dry_run else say(line)
-    if not any(result.contrasts for result in results):
-        labels = sorted({person.label for person in command.found.people} - {""})
-        raise Refusal(
-            "Nothing can be run, for the reasons above. The cohort's labels are "
-            f"{listing(labels, 30) or 'all missing'}"
-            ": name classes with --contrast, or another column with --label-column."
-        )
+    _announce(planned, command)
     if run.dry_run:
         return []
-
     page = run.output_dir / "group.html"
     page.unlink(missing_ok=True)
-    runnable = [entry for entry in planned if entry[2].contrasts]
-    for recipe, assembly, result in runnable:
-        _evaluate(recipe, assembly, result, command)
-    benches = [
-        (recipe, command.bench(recipe, assembly), result) for recipe, assembly, result in runnable
-    ]
-    study = Study(
-        [(recipe, result) for recipe, _, result in planned],
-        inclusion.tables(command.found),
-        command.found.notes,
-        compare_recipes(benches, training.seed, command.found.roster.label_column),
-        is_simulated(run.bids_dir),
-        training.seed,
-    )
+    for recipe, assembly, result in planned:
+        if result.contrasts:
+            _evaluate(recipe, assembly, result, command)
+    study = _study(planned, command)
     if flagged := sorted(set(study.tables["Implausible values"]["participant_id"])):
         say(f"NOTE Implausible values, listed in group/flags.tsv: {listing(flagged)}.")
     writing.write_study_tables(run.output_dir / "group", study)
@@ -90,7 +71,40 @@ def train(run: Run, options: CohortOptions, training: TrainingOptions) -> list[P
     return command.found.files
 
 
-def _plan(recipe: Recipe, command: Command) -> tuple[Recipe, Assembly, RecipeResult]:
+def _announce(planned: list[Planned], command: Command) -> None:
+    """Say what will be run and on whom, and refuse if that is nothing."""
+    results, dry_run = [result for _, _, result in planned], command.run.dry_run
+    for recipe, assembly, _ in planned if dry_run else ():
+        print(*(f"{recipe.name}, {line}" for line in inclusion.sources(assembly)), sep="\n")
+    for line in inclusion.summary(command.found, results):
+        print(line) if dry_run else say(line)
+    if not any(result.contrasts for result in results):
+        labels = sorted({person.label for person in command.found.people} - {""})
+        raise Refusal(
+            "Nothing can be run, for the reasons above. The cohort's labels are "
+            f"{listing(labels, 30) or 'all missing'}"
+            ": name classes with --contrast, or another column with --label-column."
+        )
+
+
+def _study(planned: list[Planned], command: Command) -> Study:
+    found, seed = command.found, command.training.seed
+    benches = [
+        (recipe, command.bench(recipe, assembly), result)
+        for recipe, assembly, result in planned
+        if result.contrasts
+    ]
+    return Study(
+        [(recipe, result) for recipe, _, result in planned],
+        inclusion.tables(found),
+        found.notes,
+        compare_recipes(benches, seed, found.roster.label_column),
+        is_simulated(command.run.bids_dir),
+        seed,
+    )
+
+
+def _plan(recipe: Recipe, command: Command) -> Planned:
     assembly = assemble(command.found, recipe, command.options)
     cohort, label_column = assembly.cohort, command.found.roster.label_column
     check_names(recipe, cohort)
@@ -134,7 +148,7 @@ def _evaluate(recipe: Recipe, assembly: Assembly, result: RecipeResult, command:
         )
         writing.write_primary(folder / contrast.contrast.folder, model, contrast)
         new[contrast.contrast.name] = assess(
-            model, command.found, unlabelled, command.run, command.options
+            model, command.found, unlabelled, command.run, command.options, command.runner
         )
         say(f"{recipe.name}, {headline(contrast, recipe.options.headline)}")
         for caution in cautions(contrast):

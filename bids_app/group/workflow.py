@@ -7,6 +7,7 @@ from bids_app.core.errors import Exit
 from bids_app.core.files import digest, states_of, write_json
 from bids_app.core.progress import say
 from bids_app.core.settings import CohortOptions, Run, TrainingOptions
+from bids_app.core.tasks import Runner
 from bids_app.dataset.layout import read_json
 from bids_app.recipes.files import locate
 
@@ -29,7 +30,8 @@ def run_training(run: Run, options: CohortOptions, training: TrainingOptions) ->
 
     from bids_app.group.training import train
 
-    read = train(run, options, training)
+    with Runner(run.nprocs, run.scheduler) as runner:
+        read = train(run, options, training, runner)
     if not run.dry_run:
         written = [p for p in (run.output_dir / "group").rglob("*") if p.is_file()]
         touched = [*read, *written, run.output_dir / "group.html"]

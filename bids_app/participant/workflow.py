@@ -29,7 +29,8 @@ def run_participants(run: Run, options: ParticipantOptions) -> Exit:
         for person in pending:
             receipts[person.label].unlink(missing_ok=True)
         tasks = [Task(receipts[p.label], measure_person, (p, run, options)) for p in pending]
-        Runner(run.nprocs, run.scheduler)(tasks, "Participants")
+        with Runner(run.nprocs, run.scheduler) as runner:
+            runner(tasks, "Participants")
     return _report(receipts, len(pending), run)
 
 

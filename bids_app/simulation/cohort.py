@@ -61,7 +61,8 @@ def simulate_cohort(
         )
         for person in people
     ]
-    Runner(nprocs)(tasks, "Simulating scans")
+    with Runner(nprocs) as runner:
+        runner(tasks, "Simulating scans")
 
 
 def _problems(
