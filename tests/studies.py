@@ -12,10 +12,11 @@ from bids_app.cli import main
 from bids_app.core.extraction import Extraction, Map, Measure
 from bids_app.core.files import write_json
 from bids_app.core.images import Image
+from bids_app.core.modalities import MAP_KINDS
 from bids_app.core.settings import Run
 from bids_app.dataset.derivative import describe
 from bids_app.dataset.records import Input, Record, log_folder, write_record
-from bids_app.evaluation.voxels import KINDS, aal_regions, grid_of, region_mask
+from bids_app.evaluation.voxels import aal_regions, grid_of, region_mask
 from bids_app.participant.saving import save_results
 
 REGIONS = (
@@ -118,7 +119,9 @@ def image_study(folder, roster, kinds, planted, effect=1.0, seed=0, channel="pet
     for person in roster.itertuples():
         label, maps = person.participant_id[4:], {}
         for kind in kinds:
-            coarse = rng.standard_normal((*(n // 2 + 1 for n in grid.shape), len(KINDS[kind][1])))
+            coarse = rng.standard_normal(
+                (*(n // 2 + 1 for n in grid.shape), len(MAP_KINDS[kind].components))
+            )
             data = gaussian_filter(coarse, (1, 1, 1, 0)).repeat(2, 0).repeat(2, 1).repeat(2, 2)
             data = (data / data.std())[tuple(map(slice, grid.shape))].astype(np.float32)
             for region in planted.get(person.diagnosis, ()):

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from bids_app.core.errors import Exit, Refusal, listing
+from bids_app.core.modalities import MODALITIES
 from bids_app.core.settings import Selection
 
-_QUERIES = {"t1w": "anat", "anat": "anat", "dwi": "dwi", "pet": "pet", "spect": "spect"}
-_OTHER_TOOLS_QUERIES = {"bold", "fmap", "sbref", "flair", "t2w", "roi", "asl"}
+_QUERIES = {query: key for key, entry in MODALITIES.items() for query in (*entry.queries, key)}
+_OTHER_TOOLS_QUERIES = {"bold", "fmap", "sbref", "flair", "t2w", "roi", "asl"} - _QUERIES.keys()
 _ENTITIES = {
     "session": "ses",
     "acquisition": "acq",

@@ -5,20 +5,14 @@ from pathlib import Path
 from bids_app import __version__
 from bids_app.core.errors import Exit, Refusal, listing
 from bids_app.core.files import write_json, write_text
+from bids_app.core.modalities import MODALITIES
 from bids_app.core.settings import Run
 from bids_app.dataset.layout import read_json, written_by_parkdx
 
-_IGNORED = """*.html
-figures
-log
-spect
-group
-*_features.*
-*_statmap.*
-*_mimap.*
-*_dwimap.*
-*_xfm.*
-"""
+_IGNORED = (
+    *("*.html", "figures", "log", *(key for key, entry in MODALITIES.items() if not entry.in_bids)),
+    *("group", "*_features.*", "*_statmap.*", "*_mimap.*", "*_dwimap.*", "*_xfm.*", ""),
+)
 _README = """Features, models and reports written by parkdx, for research use only.
 
 sub-LABEL.html shows one participant's scans; group.html shows the cohort's results.
@@ -68,7 +62,7 @@ def describe(run: Run) -> None:
         path = run.output_dir / "dataset_description.json"
         if not path.exists() or read_json(path) != description:
             write_json(path, description)
-        for name, text in ((".bidsignore", _IGNORED), ("README", _README)):
+        for name, text in ((".bidsignore", "\n".join(_IGNORED)), ("README", _README)):
             if not (run.output_dir / name).exists():
                 write_text(run.output_dir / name, text)
     except OSError as error:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from bids_app.core.errors import Refusal, listing
+from bids_app.core.modalities import MODALITIES
 from bids_app.dataset.freesurfer import column_factor, recognise_column
 from bids_app.dataset.identifiers import ID_COLUMNS, check_unique, id_column, label_of, session_of
 from bids_app.dataset.participants import Roster
@@ -15,7 +16,8 @@ from bids_app.dataset.tables import find_column, is_numeric, numbers, plain, rea
 from bids_app.evaluation.cohort import TABLE, Feature
 from bids_app.evaluation.screening import LIMITS
 
-_OURS = re.compile(r"(anat|dwi|(?:pet|spect)-[A-Za-z0-9]+)_(\w+?)_(L|R|both)_(\w+)")
+_CHANNELS = "|".join(key + "-[A-Za-z0-9]+" * entry.by_tracer for key, entry in MODALITIES.items())
+_OURS = re.compile(rf"({_CHANNELS})_(\w+?)_(L|R|both)_(\w+)")
 _ROW_NUMBERS = {"", "index", "unnamed0", "row"}
 
 

@@ -10,20 +10,14 @@ import numpy as np
 from bids_app import reference
 from bids_app.core.errors import Refusal
 from bids_app.core.images import Array, Grid, Image
+from bids_app.core.modalities import MAP_KINDS
 
-#: Each kind of map that recipes can ask for: its grid's spacing (mm), and its components.
-KINDS = {
-    "imax": (2.0, ("uptake",)),
-    "momentum": (3.0, ("grey", "white")),
-    "jacobian": (3.0, ("jacobian",)),
-    "modulated": (3.0, ("grey", "white")),
-}
 BRAIN, UNLABELLED = "brain", "unlabelled"
 _CHUNK = 8192
 
 
 def grid_of(kind: str) -> Grid:
-    return reference.grid(KINDS[kind][0])
+    return reference.grid(MAP_KINDS[kind].spacing)
 
 
 @cache
@@ -64,12 +58,12 @@ def _stored_voxels(kind: str) -> tuple[Array, Array]:
 
 
 def store_width(kind: str) -> int:
-    return len(_stored_voxels(kind)[0]) * len(KINDS[kind][1])
+    return len(_stored_voxels(kind)[0]) * len(MAP_KINDS[kind].components)
 
 
 def to_vector(image: Image, kind: str) -> Array:
     """An image as a row of the store, each voxel's components side by side."""
-    grid, components = grid_of(kind), len(KINDS[kind][1])
+    grid, components = grid_of(kind), len(MAP_KINDS[kind].components)
     fits = image.grid.shape == grid.shape and image.data.size == np.prod(grid.shape) * components
     if not fits or not np.allclose(image.affine, grid.affine, atol=1e-3):
         raise Refusal(f"not a {kind} map on parkdx's grid. Run the participant level again.")
@@ -78,7 +72,7 @@ def to_vector(image: Image, kind: str) -> Array:
 
 def to_image(vector: Array, kind: str) -> Image:
     """The inverse of `to_vector`, shaped (x, y, z, components), and zero outside the brain."""
-    grid, components = grid_of(kind), len(KINDS[kind][1])
+    grid, components = grid_of(kind), len(MAP_KINDS[kind].components)
     data = np.zeros((np.prod(grid.shape), components), np.float32)
     data[_stored_voxels(kind)[0]] = vector.reshape(-1, components)
     return Image(data.reshape(*grid.shape, components), grid.affine)
@@ -87,7 +81,9 @@ def to_image(vector: Array, kind: str) -> Image:
 def components_of(image: Image, kind: str) -> dict[str, Image]:
     """Each component of a map as a 3D image, by name."""
     data = image.data.reshape(*image.grid.shape, -1)
-    return {name: Image(data[..., n], image.affine) for n, name in enumerate(KINDS[kind][1])}
+    return {
+        name: Image(data[..., n], image.affine) for n, name in enumerate(MAP_KINDS[kind].components)
+    }
 
 
 @dataclass(frozen=True)
@@ -106,7 +102,7 @@ class VoxelRegion:
 @cache
 def _columns(voxels: VoxelRegion) -> Array:
     flat, aal = _stored_voxels(voxels.kind)
-    grid, components = grid_of(voxels.kind), len(KINDS[voxels.kind][1])
+    grid, components = grid_of(voxels.kind), len(MAP_KINDS[voxels.kind].components)
     if voxels.region in aal_regions():
         inside = aal == aal_regions().index(voxels.region)
     else:

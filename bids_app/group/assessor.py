@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from bids_app.core.errors import listing
+from bids_app.core.modalities import datatype_of
 from bids_app.evaluation.blocks import Block
 from bids_app.evaluation.cohort import AGE, PARTICIPANTS, UNKNOWN_SCANNER, Cohort
 from bids_app.evaluation.model import Model
@@ -129,12 +130,12 @@ class Assessor:
     def _flags(self, place: int) -> Iterator[str]:
         model, row = self.model, self.rows[place]
         name, has = row.person.id, {item.channel for item in row.measurements}
-        lacking = {channel.partition("-")[0] for channel in model.scanners.keys() - has}
+        lacking = {datatype_of(channel) for channel in model.scanners.keys() - has}
         for record in self.found.failed[name]:
             if record.datatype in lacking:
                 yield f"the {record.datatype} scan failed"
         for channel in sorted({item.channel for item in self.found.measurements[name]} - has):
-            if channel.partition("-")[0] in lacking and channel not in model.scanners:
+            if datatype_of(channel) in lacking and channel not in model.scanners:
                 yield f"{channel} is a tracer that the model has not seen"
         present = [h for block, h in self._present(place).items() if not is_demographic(block)]
         if model.fills_gaps and (filled := 1 - np.hstack(present).mean()) > _MOST_FILLED:

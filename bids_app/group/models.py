@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from bids_app.core.modalities import MODALITIES
 from bids_app.dataset import archive
 from bids_app.evaluation.blocks import Block
 from bids_app.evaluation.cohort import PARTICIPANTS, TABLE, Cohort
@@ -17,7 +18,7 @@ from bids_app.recipes.features import select_blocks
 from bids_app.recipes.schema import FeatureSet, Recipe
 from bids_app.reports.verdicts import cautions, set_performance
 
-_IN_TISSUE = ("fa", "md", "sbr", "mean")
+_IN_TISSUE = tuple(m for entry in MODALITIES.values() for m in entry.measures if m != "volume")
 
 
 def build_model(

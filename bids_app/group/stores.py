@@ -13,6 +13,7 @@ from bids_app.core.caches import source_digest
 from bids_app.core.errors import Refusal
 from bids_app.core.files import digest, states_of, writing
 from bids_app.core.images import Array, Image
+from bids_app.core.modalities import MAP_KINDS
 from bids_app.core.tasks import Runner, Task
 from bids_app.dataset import archive
 from bids_app.dataset.images import load_image
@@ -22,12 +23,6 @@ from bids_app.evaluation.validation import Stores
 from bids_app.evaluation.voxels import store_width, to_vector
 
 Files = dict[str, str]
-_SHAPE = ("momentum", "jacobian", "modulated")
-#: For each kind of map, the module that builds its study template, and the kinds that it remakes.
-_TEMPLATES = {
-    "imax": ("bids_app.features.uptake_template", ("imax",)),
-    **dict.fromkeys(_SHAPE, ("bids_app.features.shape_template", _SHAPE)),
-}
 
 
 class StoredMaps(Mapping[str, Image]):
@@ -107,8 +102,14 @@ class Warehouse:
         return self._states[channel]
 
 
+def _template_module(kind: str) -> Any:
+    if not (home := MAP_KINDS[kind].template):
+        raise Refusal(f"{kind} maps have no study template. Set study_template = false.")
+    return resolve_name(f"bids_app.{home}")
+
+
 def _build_template(output: Path, kind: str, people: list[Files]) -> None:
-    module = resolve_name(_TEMPLATES[kind][0])
+    module = _template_module(kind)
     archive.save(output, module.build([StoredMaps(files) for files in people]))
 
 
@@ -118,8 +119,8 @@ def _write_store(output: Path, kind: str, people: list[Files]) -> None:
 
 
 def _register(done: Path, kind: str, people: list[Files], template_file: Path) -> None:
-    home, kinds = _TEMPLATES[kind]
-    module, template = resolve_name(home), archive.load(template_file)
+    kinds = [k for k, other in MAP_KINDS.items() if other.template == MAP_KINDS[kind].template]
+    module, template = _template_module(kind), archive.load(template_file)
     maps = (module.register(StoredMaps(f), template) if kind in f else None for f in people)
     _write_rows({made: Path(f"{done}-{made}.npy") for made in kinds}, people, maps)
     done.touch()
@@ -152,10 +153,8 @@ def _vector(image: Image, kind: str, name: str) -> Array:
         vector = to_vector(image, kind)
     except Refusal as refusal:
         raise Refusal(f"{name}: {refusal}") from refusal
-    if kind == "imax" and np.isnan(vector).any():
-        from bids_app.features.uptake_maps import fill_missing
-
-        vector = to_vector(fill_missing(image), kind)
+    if (fill := MAP_KINDS[kind].fill) and np.isnan(vector).any():
+        vector = to_vector(resolve_name(f"bids_app.{fill}")(image), kind)
     if not np.isfinite(vector).all():
         raise Refusal(f"{name}: has missing values. Run the participant level again.")
     return vector.astype("<f4", copy=False)

@@ -23,8 +23,8 @@ from bids_app.dataset.records import (
     write_record,
 )
 from bids_app.dataset.visits import days_apart, read_visits
-from bids_app.participant.modalities import Scan, find_scans, rivals
 from bids_app.participant.saving import new_record, save_results
+from bids_app.participant.scans import Scan, find_scans, rivals
 from bids_app.reports.participant import participant_page
 
 

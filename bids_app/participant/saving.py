@@ -9,7 +9,7 @@ from bids_app.core.files import write_bytes
 from bids_app.dataset.layout import RAW, Person
 from bids_app.dataset.outputs import bids_name, provenance, write_features, write_map
 from bids_app.dataset.records import Input, Record, Result
-from bids_app.participant.modalities import Scan
+from bids_app.participant.scans import Scan
 from bids_app.reports.overlays import draw_overlay
 
 _SCANNER_KEYS = ("Manufacturer", "ManufacturersModelName", "DeviceSerialNumber")

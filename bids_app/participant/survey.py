@@ -8,8 +8,8 @@ from bids_app.core.selection import is_selected
 from bids_app.core.settings import ParticipantOptions, Run
 from bids_app.dataset.layout import Person
 from bids_app.features.tracers import identify, is_known
-from bids_app.participant.modalities import Scan, find_scans, rivals
 from bids_app.participant.person import check_scan, user_atlas
+from bids_app.participant.scans import Scan, find_scans, rivals
 
 
 def survey(people: list[Person], run: Run, options: ParticipantOptions, alone: bool) -> Exit:

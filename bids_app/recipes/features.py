@@ -9,6 +9,7 @@ import numpy as np
 
 from bids_app.core.errors import Exit, Refusal, listing
 from bids_app.core.images import Array
+from bids_app.core.modalities import MODALITIES, datatype_of
 from bids_app.evaluation.blocks import Block, Column
 from bids_app.evaluation.cohort import AGE, HEAD_SIZE, PARTICIPANTS, TABLE, Cohort, Feature
 from bids_app.evaluation.voxels import UNLABELLED, VoxelRegion, aal_regions, region_names
@@ -16,25 +17,14 @@ from bids_app.recipes.files import unknown
 from bids_app.recipes.schema import FeatureSet, Recipe
 
 AAL = "aal"
-DATATYPES = ("pet", "spect", "anat", "dwi", TABLE, PARTICIPANTS)
 SEX = "sex"
-_MEASURES = {
-    "volume",
-    "midsagittal_area",
-    "fa",
-    "md",
-    "ad",
-    "rd",
-    "mean",
-    "sbr",
-    "putamen_caudate_ratio",
-}
+_MEASURES = {m for entry in MODALITIES.values() for m in entry.measures + entry.further_measures}
 
 
 def wants(chosen: FeatureSet, channel: str) -> bool:
     """ "pet" stands for whichever tracer the cohort has; "pet-DMFP" for that one."""
     names = {name.casefold() for name in chosen.channels}
-    return bool({channel.casefold(), channel.partition("-")[0]} & names)
+    return bool({channel.casefold(), datatype_of(channel)} & names)
 
 
 def is_demographic(block: Block) -> bool:

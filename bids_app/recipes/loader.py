@@ -1,7 +1,7 @@
 """Read a recipe and check all of it, before any work."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,17 +10,21 @@ import numpy as np
 
 from bids_app.core.errors import Exit, Refusal
 from bids_app.core.labels import Contrast, file_name
+from bids_app.core.modalities import MAP_KINDS, MODALITIES, datatype_of
 from bids_app.evaluation.blocks import Block, Data
+from bids_app.evaluation.cohort import PARTICIPANTS, TABLE
 from bids_app.evaluation.parts import PARTS
 from bids_app.evaluation.preparer import Training
 from bids_app.evaluation.procedure import Procedure, Step, parameters
 from bids_app.evaluation.splits import SCHEMES, Validation
-from bids_app.evaluation.voxels import KINDS, region_names
-from bids_app.recipes.features import AAL, DATATYPES
+from bids_app.evaluation.voxels import region_names
+from bids_app.recipes.features import AAL
 from bids_app.recipes.files import locate, read_toml, unknown
 from bids_app.recipes.schema import ANALYSES, FeatureSet, Options, Recipe, Variant
 
 MAX_VARIANTS = 500
+_OTHERS = "others"
+_CHANNELS = (*MODALITIES, TABLE, PARTICIPANTS, _OTHERS)
 _RESERVED_NAMES = ("predictions",)
 _CHOICES: dict[str, Collection[str]] = {
     "headline": ("accuracy", "balanced_accuracy", "auc"),
@@ -29,7 +33,7 @@ _CHOICES: dict[str, Collection[str]] = {
     "analyses": ANALYSES,
     "scheme": SCHEMES,
     "hemispheres": ("L", "R", "both"),
-    "map": KINDS,
+    "map": MAP_KINDS,
 }
 _RANGES = {
     "permutations": (0, 100_000),
@@ -63,7 +67,7 @@ def _recipe(path: Path, content: dict[str, Any]) -> Recipe:
     if path.stem in _RESERVED_NAMES:
         raise ValueError("parkdx keeps this name for another folder. Rename the file.")
     features = {
-        name: tuple(_feature_set(table, name) for table in _tables(tables, f"features.{name}"))
+        name: _feature_sets(_tables(tables, f"features.{name}"), name)
         for name, tables in _table(content.pop("features", {}), "features").items()
     }
     steps = {name: Step(name) for name in PARTS} | {
@@ -113,12 +117,23 @@ def _variants(
         yield Variant(name, chosen, procedure, factors, number)
 
 
+def _feature_sets(tables: list[dict[str, Any]], name: str) -> tuple[FeatureSet, ...]:
+    """The channel "others" stands for the modalities that none of these tables names."""
+    sets = [_feature_set(table, name) for table in tables]
+    named = {datatype_of(channel) for chosen in sets for channel in chosen.channels}
+    others = tuple(key for key in MODALITIES if key not in named)
+    return tuple(
+        replace(chosen, channels=chosen.channels + others * (_OTHERS in chosen.channels))
+        for chosen in sets
+    )
+
+
 def _feature_set(table: Any, name: str) -> FeatureSet:
     chosen = _typed(FeatureSet, table, f"[features.{name}]")
     if not chosen.channels or (chosen.map and not chosen.regions):
         raise ValueError(f"[features.{name}] needs channels, and regions too if it has a map.")
     for channel in chosen.channels:
-        _check_among("channel", channel.partition("-")[0], DATATYPES)
+        _check_among("channel", datatype_of(channel), _CHANNELS)
     if any(ratio.count("/") != 1 for ratio in chosen.ratios):
         raise ValueError(f'[features.{name}]: write each of the ratios like "midbrain/pons".')
     for region in chosen.regions if chosen.map else ():

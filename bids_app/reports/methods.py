@@ -2,6 +2,8 @@
 
 from bids_app import __version__
 from bids_app.core.errors import listing
+from bids_app.core.modalities import MODALITIES, datatype_of
+from bids_app.evaluation.cohort import TABLE
 from bids_app.evaluation.results import RecipeResult, Role
 from bids_app.recipes.schema import Recipe
 
@@ -10,20 +12,12 @@ _ALWAYS = (
     "Pedregosa F, et al. J. Mach. Learn. Res. 2011;12:2825 (scikit-learn).",
 )
 _AAL = "Tzourio-Mazoyer N, et al. NeuroImage 2002;15:273 (the AAL atlas)."
-_DIPY = "Garyfallidis E, et al. Front. Neuroinform. 2014;8:8 (DIPY)."
-_MEASURED = {
-    "pet": "PET images were fitted affinely to the template, and scaled to their peak.",
-    "spect": "SPECT images were fitted affinely to the template, and scaled to their peak.",
-    "anat parkdx": "T1w images were segmented, and registered by geodesic shooting.",
-    "dwi": "Diffusion tensor measures were averaged over the tissue of each region.",
-}
 
 
 def methods_paragraph(recipe: Recipe, result: RecipeResult, seed: int) -> str:
     first = result.contrasts[0]
     plan = first.primary.experiment
     sources = _sources(result)
-    kinds = {f"{c.partition('-')[0]} {s}" for c, s in sources if s != "table"}
     cited = f" ({recipe.options.citation})" if recipe.options.citation else ""
     schemes = dict.fromkeys(
         c.primary.experiment.validation.describe(c.primary.experiment.classes_of(result.cohort))
@@ -32,7 +26,7 @@ def methods_paragraph(recipe: Recipe, result: RecipeResult, seed: int) -> str:
     sentences = [
         f"Data were analysed with parkdx {__version__}, recipe {recipe.name}{cited}, seed {seed}.",
         f"The measures, with their sources, were {listing(f'{c} ({s})' for c, s in sources)}.",
-        *(text for key, text in _MEASURED.items() if any(kind.startswith(key) for kind in kinds)),
+        *_how_measured(sources),
         f"The primary variant, named in advance, was {first.primary.name}.",
         *["A study template was built from each fold's training participants."]
         * bool(plan.fold_stores),
@@ -52,6 +46,16 @@ def methods_paragraph(recipe: Recipe, result: RecipeResult, seed: int) -> str:
     return " ".join(sentences)
 
 
+def _how_measured(sources: list[tuple[str, str]]) -> list[str]:
+    scans = [(datatype_of(channel), source) for channel, source in sources if source != TABLE]
+    return [
+        text
+        for key, entry in MODALITIES.items()
+        for start, text in entry.sentences.items()
+        if any(datatype == key and source.startswith(start) for datatype, source in scans)
+    ]
+
+
 def _sources(result: RecipeResult) -> list[tuple[str, str]]:
     channels = {b.channel for c in result.contrasts for b in c.primary.experiment.blocks}
     table = result.tables["Sources"]
@@ -65,5 +69,6 @@ def references(recipes: list[tuple[Recipe, RecipeResult]]) -> list[str]:
     blocks = [b for _, result in ran for b in result.contrasts[0].primary.experiment.blocks]
     cited = [recipe.options.citation for recipe, _ in ran if recipe.options.citation]
     cited += [_AAL] * any(block.region.startswith("aal_") for block in blocks)
-    cited += [_DIPY] * any(block.channel == "dwi" for block in blocks)
+    used = {datatype_of(block.channel) for block in blocks}
+    cited += [entry.citation for key, entry in MODALITIES.items() if entry.citation and key in used]
     return list(dict.fromkeys([*cited, *_ALWAYS]))

@@ -8,6 +8,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bids_app import __version__
+from bids_app.core.modalities import MODALITIES
 
 
 def render(template: str, **values: Any) -> str:
@@ -40,6 +41,12 @@ def chance(value: float) -> str:
 
 def words(name: str) -> str:
     return name.replace("aal_", "AAL ").replace("_", " ")
+
+
+def modality_title(channel: str) -> str:
+    """Such as "DMFP PET", or nothing for the columns of a table."""
+    datatype, _, tracer = channel.partition("-")
+    return f"{tracer} {MODALITIES[datatype].title}".strip() if datatype in MODALITIES else ""
 
 
 @cache

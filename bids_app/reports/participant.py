@@ -6,9 +6,8 @@ from typing import Any
 from bids_app.core.extraction import Measure
 from bids_app.dataset.outputs import read_features
 from bids_app.dataset.records import Record, Result
-from bids_app.reports.pages import data_uri, render
+from bids_app.reports.pages import data_uri, modality_title, render
 
-_MODALITIES = {"pet": "PET", "spect": "SPECT", "anat": "Anatomy", "dwi": "Diffusion"}
 _HEADLINE = ("sbr", "volume", "fa", "md")
 
 
@@ -16,7 +15,7 @@ def participant_page(label: str, records: list[Record], output: Path) -> str:
     scans = [
         {
             "record": record,
-            "modality": _MODALITIES.get(record.datatype, record.datatype),
+            "modality": modality_title(record.datatype),
             "results": [_result(result, output) for result in record.results],
         }
         for record in records

@@ -11,12 +11,11 @@ from bids_app.evaluation.results import Finding
 from bids_app.evaluation.weights import paint
 from bids_app.learning.calibration import fewest_cases
 from bids_app.reports.brain import draw_map
-from bids_app.reports.pages import render, words
+from bids_app.reports.pages import modality_title, render, words
 from bids_app.reports.verdicts import with_interval
 
 _DRIVERS = 6
 _Z_SCORES = 8
-_MODALITIES = {"anat": "T1w", "dwi": "DWI", "participants": "", "table": ""}
 
 
 def patient_page(model: Model, finding: Finding) -> str:
@@ -56,13 +55,8 @@ def _about(model: Model) -> dict[str, Any]:
         "fewest": fewest,
         "uncalibrated": [(name, count) for name, count in counts if count < fewest],
         "interval": with_interval,
-        "modality": _modality,
+        "modality": modality_title,
     }
-
-
-def _modality(channel: str) -> str:
-    datatype, _, tracer = channel.partition("-")
-    return _MODALITIES.get(channel, f"{tracer} {datatype.upper()}")
 
 
 def _drivers(model: Model, finding: Finding, first: int, second: int) -> dict[str, Any]:

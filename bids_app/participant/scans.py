@@ -1,28 +1,23 @@
-"""The table of modalities. Those that give an anatomy come before those that use one."""
+"""A person's scans of every modality, each with the function that measures it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any
 
 from bids_app.core.extraction import Context, Extraction, Source
+from bids_app.core.modalities import MODALITIES
 from bids_app.core.settings import ParticipantOptions
-from bids_app.dataset import anatomy, diffusion, nuclear, volumes
 from bids_app.dataset.layout import Person
 from bids_app.dataset.outputs import bids_name
-from bids_app.features.anatomy import measure as measure_anatomy
-from bids_app.features.diffusion import measure as measure_diffusion
-from bids_app.features.nuclear import measure as measure_nuclear
-from bids_app.features.volumes import measure as measure_volumes
 
 Finder = Callable[[Person, ParticipantOptions], list[Source[Any]]]
 Measurer = Callable[[Source[Any], Context], list[Extraction]]
 
-MODALITIES: tuple[tuple[Finder, Measurer], ...] = (
-    (volumes.find, measure_volumes),
-    (anatomy.find, measure_anatomy),
-    (nuclear.find, measure_nuclear),
-    (diffusion.find, measure_diffusion),
-)
+_PIPELINES: list[tuple[Finder, Measurer]] = [
+    (resolve_name(f"bids_app.{find}"), resolve_name(f"bids_app.{measure}"))
+    for find, measure in dict.fromkeys(p for entry in MODALITIES.values() for p in entry.pipelines)
+]
 
 
 @dataclass(frozen=True)
@@ -41,7 +36,7 @@ class Scan:
 def find_scans(person: Person, options: ParticipantOptions) -> list[Scan]:
     return [
         Scan(bids_name({"sub": person.label, **source.entities}), source, measure)
-        for find, measure in MODALITIES
+        for find, measure in _PIPELINES
         for source in find(person, options)
     ]
 
