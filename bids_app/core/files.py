@@ -2,30 +2,37 @@
 
 import hashlib
 import json
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, is_dataclass
-from glob import escape
 from pathlib import Path
 from typing import Any
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """Yield a hidden path to write, and give it the final name only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
+    """Yield a hidden path to write, and give it the final name only once it is whole.
+
+    Attempts at one file share a folder, so a killed one is swept away without a search.
+    """
+    attempts = path.with_name(f".{path.name}.part")
+    with suppress(FileExistsError):
+        attempts.mkdir(parents=True)
+    partial = attempts / f"{uuid.uuid4().hex}.part"
     try:
         yield partial
         partial.replace(path)
     except FileNotFoundError:
         if not path.exists():  # otherwise another job wrote this file, and swept ours away
             raise
-    finally:
-        partial.unlink(missing_ok=True)
-    for abandoned in path.parent.glob(f".{escape(path.name)}.*.part"):
-        abandoned.unlink(missing_ok=True)
+    except BaseException:
+        with suppress(OSError):
+            partial.unlink(missing_ok=True)
+            attempts.rmdir()
+        raise
+    shutil.rmtree(attempts, ignore_errors=True)
 
 
 def write_bytes(path: Path, content: bytes) -> Path:

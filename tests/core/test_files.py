@@ -12,7 +12,8 @@ def test_a_write_that_fails_leaves_the_old_file_and_no_other(tmp_path):
 
 
 def test_two_writers_of_one_file_both_succeed_and_sweep_up_after_a_kill(tmp_path):
-    (tmp_path / ".table.tsv.killed.part").write_text("half")
+    killed = writing(tmp_path / "table.tsv")
+    killed.__enter__().write_text("half")
     with writing(tmp_path / "table.tsv") as slow:
         slow.write_text("same")
         write_text(tmp_path / "table.tsv", "same")
