@@ -16,7 +16,7 @@ from bids_app.core.settings import (
     Selection,
     TrainingOptions,
 )
-from bids_app.dataset.layout import read_json
+from bids_app.dataset.text import read_json
 
 _WORKER_MB = 2000
 

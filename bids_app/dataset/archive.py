@@ -33,7 +33,7 @@ _HOMES = {
         "evaluation.model:Predictor",
         "evaluation.procedure:Fitted",
         "evaluation.validation:Predictions",
-        "evaluation.voxels:Projection",
+        "evaluation.spans:Projection",
         "evaluation.voxels:VoxelRegion",
         "evaluation.weights:Weights",
         "learning.adjustment:CovariateAdjustment",

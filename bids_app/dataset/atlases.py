@@ -10,10 +10,11 @@ from bids_app import reference
 from bids_app.core.errors import Exit, Refusal, listing
 from bids_app.core.extraction import SPACE
 from bids_app.core.images import Atlas, Grid, Image
+from bids_app.dataset.entities import name_entities
 from bids_app.dataset.images import count_frames, load_image
 from bids_app.dataset.region_names import read_region_names, snake
 from bids_app.dataset.spaces import SPACES, known_space, to_template
-from bids_app.dataset.template_flow import find_atlas, name_entities
+from bids_app.dataset.template_flow import find_atlas
 
 MAX_REGIONS = 2000
 _EXTENSIONS = (".nii.gz", ".nii", ".mgz")

@@ -1,13 +1,16 @@
 """The output folder as a whole: claiming it, and describing it as a BIDS derivative."""
 
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from bids_app import __version__
 from bids_app.core.errors import Exit, Refusal, listing
 from bids_app.core.files import write_json, write_text
 from bids_app.core.modalities import MODALITIES
 from bids_app.core.settings import Run
-from bids_app.dataset.layout import read_json, written_by_parkdx
+from bids_app.dataset.layout import written_by_parkdx
+from bids_app.dataset.text import read_json
 
 _IGNORED = (
     *("*.html", "figures", "log", *(key for key, entry in MODALITIES.items() if not entry.in_bids)),
@@ -77,3 +80,7 @@ def source_description(bids_dir: Path) -> dict[str, object]:
 
 def is_simulated(bids_dir: Path) -> bool:
     return source_description(bids_dir).get("Simulated") is True
+
+
+def provenance(uris: Iterable[str]) -> dict[str, Any]:
+    return {"Sources": list(uris), "SoftwareName": "parkdx", "SoftwareVersion": __version__}

@@ -12,9 +12,10 @@ from bids_app.core.errors import Refusal
 from bids_app.core.extraction import Source
 from bids_app.core.settings import ParticipantOptions
 from bids_app.dataset.diffusion_images import check_maps, read_maps, read_series
+from bids_app.dataset.entities import scan_entities
 from bids_app.dataset.gradients import lacks_weighting, read_gradients
 from bids_app.dataset.layout import RAW, File, Person
-from bids_app.dataset.upstream import distinct, scan_entities
+from bids_app.dataset.upstream import distinct
 from bids_app.features.diffusion import Diffusion
 
 Found = tuple[File, Source[Diffusion]]

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-from nibabel.affines import from_matvec
 from scipy import ndimage
 
 from bids_app.core.errors import Refusal
@@ -11,6 +10,7 @@ from bids_app.core.images import Array, Image
 from bids_app.dataset.gradients import read_gradients
 from bids_app.dataset.images import check_not_blank, count_frames, load_image, read_frames
 from bids_app.features.tensors import TYPICAL_MD, Series, Tensors
+from bids_app.imaging.boxes import cropped
 from bids_app.imaging.masks import largest_body
 
 _DIFFUSIVITY_UNITS = {"mm2/s": 1.0, "um2/ms": 1e-3, "1e-6 mm2/s": 1e-6, "m2/s": 1e6}
@@ -34,8 +34,7 @@ def _without_padding(volumes: list[Image]) -> list[Image]:
     boxes = ndimage.find_objects(filled.astype(np.uint8))
     if not boxes or filled[boxes[0]].mean() < 0.7:  # less is a brain mask, not padding
         return volumes
-    affine = volumes[0].affine @ from_matvec(np.eye(3), [side.start for side in boxes[0]])
-    return [Image(np.ascontiguousarray(volume.data[boxes[0]]), affine) for volume in volumes]
+    return [cropped(volume, boxes[0]) for volume in volumes]
 
 
 def check_maps(paths: dict[str, Path]) -> None:

@@ -11,8 +11,9 @@ from bids_app.core.errors import Refusal, listing
 from bids_app.core.modalities import MODALITIES
 from bids_app.dataset.freesurfer import column_factor, recognise_column
 from bids_app.dataset.identifiers import ID_COLUMNS, check_unique, id_column, label_of, session_of
+from bids_app.dataset.numbers import is_numeric, numbers
 from bids_app.dataset.participants import Roster
-from bids_app.dataset.tables import find_column, is_numeric, numbers, plain, read_table
+from bids_app.dataset.tables import find_column, plain, read_table
 from bids_app.evaluation.cohort import TABLE, Feature
 from bids_app.evaluation.screening import LIMITS
 

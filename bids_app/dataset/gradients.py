@@ -9,6 +9,7 @@ import numpy as np
 from bids_app.core.errors import Refusal
 from bids_app.core.images import Array
 from bids_app.dataset.images import count_frames, stored_affine
+from bids_app.dataset.text import read_text
 
 B0_THRESHOLD = 50.0
 PREFERRED_B = (500.0, 1600.0)
@@ -63,12 +64,10 @@ def lacks_weighting(bval: Path | None) -> bool:
 
 
 def _table(path: Path) -> Array:
+    lines = read_text(path, MAX_BYTES).splitlines()
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is past the limit of {MAX_BYTES:,} bytes")
-        lines = path.read_text("utf-8-sig").splitlines()
         return np.array([line.replace(",", " ").split() for line in lines if line.strip()], float)
-    except (OSError, ValueError) as error:
+    except ValueError as error:
         raise Refusal(f"{path}: not a table of numbers ({error}). Convert it again.") from error
 
 

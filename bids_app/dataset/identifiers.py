@@ -7,7 +7,8 @@ from pathlib import Path
 import pandas as pd
 
 from bids_app.core.errors import Refusal, listing, refuse_all
-from bids_app.dataset.tables import find_column, plain, read_text
+from bids_app.dataset.tables import find_column, plain
+from bids_app.dataset.text import read_text
 
 ID_COLUMNS = ("participant_id", "participant", "subject_id", "subject", "sub", "id")
 

@@ -5,7 +5,6 @@ the scientific stack loads. It also takes the names that BIDS indexers drop: SPE
 folders, CAPS, and SPM's prefixes.
 """
 
-import json
 import os
 import re
 from collections import defaultdict
@@ -17,11 +16,12 @@ from typing import Any
 
 from bids_app.core.errors import Exit, Refusal
 from bids_app.core.settings import ParticipantOptions
+from bids_app.dataset.entities import name_entities
+from bids_app.dataset.text import read_json
 
 RAW = "raw"
 FS_SUBJECTS_DIR = "fs-subjects-dir"
 _SUBJECT = re.compile(r"sub-([A-Za-z0-9+]+)")
-_ENTITY = re.compile(r"(?:^|_)([A-Za-z]+)-([^_.]+)")
 _UNUSED_FOLDERS = {"func", "fmap", "eeg", "meg", "figures", "surf", "scripts", "tmp", "touch"}
 
 
@@ -52,7 +52,7 @@ class File:
     @cached_property
     def entities(self) -> dict[str, str]:
         """The name's key-value pairs but "sub", with the session from a folder if need be."""
-        found = {key: value for key, value in _ENTITY.findall(self.stem) if not key.endswith("sub")}
+        found = {k: v for k, v in name_entities(self.stem).items() if not k.endswith("sub")}
         if session := re.search(r"(?:^|[/_])ses-([A-Za-z0-9+]+)", self.relative.parent.as_posix()):
             found.setdefault("ses", session[1])
         return found
@@ -82,16 +82,6 @@ class Person:
 
     def metadata(self, file: File) -> dict[str, Any]:
         return {k: v for path in self.inherited(file) for k, v in read_json(path).items()}
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise Refusal(f"{path}: cannot be read as JSON ({error}). Mend or replace it.") from error
-    if not isinstance(content, dict):
-        raise Refusal(f"{path}: expected a JSON object in braces. Mend or replace it.")
-    return content
 
 
 def find_datasets(bids_dir: Path, options: ParticipantOptions) -> dict[str, Path]:

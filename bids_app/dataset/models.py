@@ -10,7 +10,7 @@ from bids_app.core.errors import Exit, Refusal
 from bids_app.core.files import content_digest, digest, write_text
 from bids_app.core.images import Array
 from bids_app.dataset.archive import decode, encode, read_arrays, write_arrays
-from bids_app.dataset.layout import read_json
+from bids_app.dataset.text import read_json
 from bids_app.evaluation.model import Model
 
 FORMAT = 1

@@ -9,6 +9,7 @@ from typing import Any
 from bids_app.core.errors import Refusal
 from bids_app.core.extraction import Source
 from bids_app.core.settings import ParticipantOptions
+from bids_app.dataset.entities import scan_entities
 from bids_app.dataset.frames import Frames, Window, average_frames, choose_frames
 from bids_app.dataset.images import count_frames
 from bids_app.dataset.layout import RAW, File, Person
@@ -75,7 +76,9 @@ def find(person: Person, options: ParticipantOptions) -> list[Source[NuclearScan
     """Every raw scan, and one file for each scan from each upstream tool."""
     scans = defaultdict(list)
     for file in filter(_is_scan, person.files):
-        scans[_standard(file).suffix, tuple(_entities(file).items())].append(file)
+        scans[
+            _standard(file).suffix, tuple(scan_entities(file.entities, _SCAN_KEYS).items())
+        ].append(file)
     found = []
     for files in scans.values():
         uptake = [file for file in files if not _is_binding_potential(file)]
@@ -97,7 +100,7 @@ def _source(scan: _Scan) -> Source[NuclearScan]:
         metadata = scan.metadata()
         tracer = _tracer(file, metadata)
     named = {} if tracer.name == UNKNOWN else {"trc": tracer.name}
-    named |= _entities(file)
+    named |= scan_entities(file.entities, _SCAN_KEYS)
     entities = {key: named[key] for key in _SCAN_KEYS if key in named}
     if origin != RAW:
         entities["desc"] = origin
@@ -174,11 +177,6 @@ def _origin(file: File) -> str:
 
 def _is_binding_potential(file: File) -> bool:
     return bool(_BINDING_POTENTIAL.search(file.stem))
-
-
-def _entities(file: File) -> dict[str, str]:
-    found = file.entities
-    return {key: re.sub(r"[^A-Za-z0-9+]", "", found[key]) for key in _SCAN_KEYS if key in found}
 
 
 def _standard(file: File) -> File:

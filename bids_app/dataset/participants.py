@@ -12,7 +12,8 @@ from bids_app.core.errors import Exit, Refusal, listing
 from bids_app.core.labels import CONTROL, canonical
 from bids_app.core.settings import CohortOptions
 from bids_app.dataset.identifiers import check_unique, id_column, label_of
-from bids_app.dataset.tables import find_column, is_numeric, numbers, plain, read_table
+from bids_app.dataset.numbers import is_numeric, numbers
+from bids_app.dataset.tables import find_column, plain, read_table
 from bids_app.dataset.visits import AGE_COLUMNS, Visit, read_ages, read_visits
 
 MAX_PARTICIPANTS = 20_000

@@ -10,7 +10,8 @@ from typing import Any
 
 from bids_app.core.errors import Refusal
 from bids_app.core.files import content_digest, state_of, write_json
-from bids_app.dataset.layout import RAW, read_json
+from bids_app.dataset.layout import RAW
+from bids_app.dataset.text import read_json
 
 FORMAT = 1
 

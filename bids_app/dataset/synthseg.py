@@ -8,10 +8,10 @@ from pathlib import Path
 
 from bids_app.core.errors import Refusal
 from bids_app.core.extraction import Source
+from bids_app.dataset.entities import scan_entities
 from bids_app.dataset.freesurfer import parse_volume, recognise_column
 from bids_app.dataset.label_images import check_labels, load_labels, read_counted
 from bids_app.dataset.layout import File, Person
-from bids_app.dataset.upstream import scan_entities
 from bids_app.features.volumes import Segmentation
 
 _NOT_LABELS = re.compile(r"post|prob|resampl|mask|_T1w$|_T2w$|_FLAIR$")

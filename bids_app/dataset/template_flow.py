@@ -1,19 +1,15 @@
 """Find an atlas in the TemplateFlow home. Its client is imported only to fill or to fetch."""
 
 import os
-import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from bids_app.core.errors import Exit, Refusal, listing
+from bids_app.dataset.entities import name_entities
 from bids_app.dataset.spaces import SPACES
 
 _MISSPELT_TABLES = {"CerebrA": "CerebA"}
-
-
-def name_entities(name: str) -> dict[str, str]:
-    return dict(re.findall(r"(?:^|_)([A-Za-z]+)-([^_.]+)", name))
 
 
 def find_atlas(query: str) -> tuple[Path, Path]:

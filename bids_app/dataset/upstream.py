@@ -10,14 +10,6 @@ from bids_app.core.settings import ParticipantOptions
 from bids_app.dataset.layout import FS_SUBJECTS_DIR, File
 
 Data = TypeVar("Data")
-_SCAN_KEYS = ("ses", "acq", "ce", "rec", "dir", "run")
-
-
-def scan_entities(entities: dict[str, str]) -> dict[str, str]:
-    """The entities that name an acquisition, without those that name its processing."""
-    return {
-        key: re.sub(r"[^A-Za-z0-9+]", "", entities[key]) for key in _SCAN_KEYS if key in entities
-    }
 
 
 def distinct(

@@ -10,7 +10,8 @@ import pandas as pd
 
 from bids_app.core.errors import Refusal, listing
 from bids_app.dataset.identifiers import check_unique
-from bids_app.dataset.tables import find_column, numbers, plain, read_table
+from bids_app.dataset.numbers import numbers
+from bids_app.dataset.tables import find_column, plain, read_table
 
 AGE_COLUMNS = ("age", "age_years", "age_at_scan")
 

@@ -12,10 +12,11 @@ from pathlib import Path
 from bids_app.core.extraction import Source
 from bids_app.core.settings import ParticipantOptions
 from bids_app.dataset import synthseg
+from bids_app.dataset.entities import scan_entities
 from bids_app.dataset.freesurfer import read_aparc, read_aseg, read_brainstem
 from bids_app.dataset.label_images import check_labels, load_labels, read_counted
 from bids_app.dataset.layout import File, Person
-from bids_app.dataset.upstream import distinct, scan_entities
+from bids_app.dataset.upstream import distinct
 from bids_app.features.volumes import INTRACRANIAL, Segmentation, count_labels
 
 # File names within a subject folder's stats/ and mri/. The first that is present is used.

@@ -9,7 +9,8 @@ import numpy as np
 
 from bids_app.core.images import Array
 from bids_app.evaluation.cohort import Cohort
-from bids_app.evaluation.voxels import Span, VoxelRegion
+from bids_app.evaluation.spans import Span
+from bids_app.evaluation.voxels import VoxelRegion
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Block:
 class Data:
     """Some rows of a cohort as one matrix, with NaN for gaps.
 
-    A block of voxels stands in `X` as exact coordinates (see `voxels.Span`). `groups` gives each
+    A block of voxels stands in `X` as exact coordinates (see `spans.Span`). `groups` gives each
     column's block, `person` is equal for rows of one person, and `covariates` is (rows, c).
     """
 

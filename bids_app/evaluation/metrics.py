@@ -28,13 +28,12 @@ def summarise(
     repeat: Array,
     *,
     cross_validated: bool,
-    seed: int = 0,
 ) -> dict[str, Estimate]:
     """(value, lower, upper 95% limit) of each metric, from one row per held-out prediction.
 
     A repeat is a whole k-fold partition or one random split, and the value is the mean over
     the repeats in which it is defined. Calibration error alone pools them: it is inflated in
-    small samples. The intervals are closed forms, so `seed` changes nothing.
+    small samples.
     """
     true, probabilities = _checked(true, probabilities, classes)
     person, repeat = (np.unique(codes, return_inverse=True)[1] for codes in (person, repeat))

@@ -9,7 +9,8 @@ from bids_app.core.images import Array
 from bids_app.evaluation.blocks import Data
 from bids_app.evaluation.cohort import PARTICIPANTS
 from bids_app.evaluation.preparer import Preparer, Training
-from bids_app.evaluation.voxels import UNLABELLED, Span, open_store
+from bids_app.evaluation.spans import Span
+from bids_app.evaluation.voxels import UNLABELLED, open_store
 from bids_app.learning.smo import pairwise_duals
 
 

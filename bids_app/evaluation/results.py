@@ -10,9 +10,10 @@ import pandas as pd
 from bids_app.core.images import Array, Image
 from bids_app.core.labels import Contrast
 from bids_app.evaluation.cohort import Cohort
+from bids_app.evaluation.experiment import Experiment
 from bids_app.evaluation.guard import Deviation
 from bids_app.evaluation.intervals import Estimate
-from bids_app.evaluation.validation import Experiment, Predictions
+from bids_app.evaluation.validation import Predictions
 from bids_app.evaluation.weights import Weights
 
 

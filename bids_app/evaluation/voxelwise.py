@@ -12,7 +12,7 @@ from scipy import ndimage
 from scipy.special import ndtri, stdtr
 
 from bids_app.core.images import Array, Atlas, Image
-from bids_app.imaging.resampling import smooth
+from bids_app.imaging.smoothing import smooth
 
 HEADERS = [
     "Direction", "Region", "x (mm)", "y (mm)", "z (mm)", "Peak t", "Peak z", "Voxels", "Size (mm3)",

@@ -11,8 +11,8 @@ import numpy as np
 
 from bids_app.core.images import Array, Image
 from bids_app.evaluation.blocks import Block, Data
+from bids_app.evaluation.experiment import Experiment
 from bids_app.evaluation.procedure import Fitted, Procedure
-from bids_app.evaluation.validation import Experiment
 from bids_app.evaluation.voxels import (
     BRAIN,
     UNLABELLED,

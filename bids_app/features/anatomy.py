@@ -17,10 +17,12 @@ from bids_app.core.extraction import (
 )
 from bids_app.core.images import Atlas, Grid, Image
 from bids_app.features import head_checks, shape, volumetry
-from bids_app.features.head_placement import brain_box, cropped, place_head, prepared
+from bids_app.features.head_placement import brain_box, place_head, prepared
 from bids_app.features.head_warp import WarpedHead, warp_head
-from bids_app.features.native_maps import aligned_tissues, native_anatomy, uncropped
-from bids_app.features.volumes import volume_rows as volume_rows
+from bids_app.features.native_maps import aligned_tissues, native_anatomy
+from bids_app.features.volumes import volume_rows
+from bids_app.imaging.affine import rotation_of
+from bids_app.imaging.boxes import cropped, uncropped
 from bids_app.imaging.resampling import resample
 
 VERSION = 1
@@ -134,9 +136,8 @@ def _shape_maps(head: WarpedHead) -> dict[str, Map]:
 
 def _overlays(head: WarpedHead, scan: Image, anatomy: Anatomy) -> list[Overlay]:
     """Turned upright by the affine fit's rotation, so that the midline is a slice."""
-    left, _, right = np.linalg.svd(head.placement.matrix[:3, :3])
     upright = head.placement.matrix.copy()
-    upright[:3, :3] = left @ right
+    upright[:3, :3] = rotation_of(head.placement.matrix)
     affine = np.linalg.inv(upright) @ scan.affine
     atlas, tissues = anatomy.atlas, anatomy.tissues.data
     deep = atlas.labels.data * ~atlas.mask(*volumetry.CORTEX, "cerebral_white_matter")

@@ -8,7 +8,8 @@ from scipy import sparse
 from bids_app.core.extraction import Measure
 from bids_app.core.images import Array, Atlas, Grid, Image
 from bids_app.features.unions import Key, unions_of
-from bids_app.imaging.resampling import label_fractions, smooth
+from bids_app.imaging.resampling import label_fractions
+from bids_app.imaging.smoothing import smooth
 
 LEAST_COVERAGE = 0.5
 LEAST_BINDING = 0.1

@@ -17,7 +17,7 @@ from bids_app.features.tensor_placement import (
 from bids_app.features.tensor_warp import tissue_picture
 from bids_app.features.tensors import Series, Tensors, fit_tensors
 from bids_app.features.tissue_means import LEAST_COVERAGE, regional_means
-from bids_app.imaging.affine import centre_of_mass
+from bids_app.imaging.pyramids import centre_of_mass
 from bids_app.imaging.resampling import resample
 
 VERSION = 1

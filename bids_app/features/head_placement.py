@@ -1,4 +1,4 @@
-"""The affine position of a T1w head, and a copy of the scan that is quick to sample there."""
+"""The affine position of a T1w head."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -10,17 +10,11 @@ from nibabel.affines import apply_affine
 
 from bids_app import reference
 from bids_app.core.images import Array, Grid, Image
-from bids_app.imaging.affine import (
-    AffineFit,
-    Basis,
-    Prior,
-    Pyramid,
-    centre_of_mass,
-    fit_affine,
-    pose,
-)
-from bids_app.imaging.resampling import coarsen, resample, smooth
-from bids_app.imaging.separable import gaussian, lanczos, regrid
+from bids_app.imaging.affine import AffineFit, Prior, fit_affine, pose
+from bids_app.imaging.pyramids import Basis, Pyramid, centre_of_mass
+from bids_app.imaging.resampling import resample
+from bids_app.imaging.separable import gaussian, regrid
+from bids_app.imaging.smoothing import coarsen, smooth
 
 # The template is larger than the average head.
 _SIZE = Prior(zooms=(0.9, 0.9, 0.87))
@@ -147,35 +141,3 @@ def brain_box(grid: Grid, matrix: Array, margin: float) -> tuple[slice, ...]:
     first = np.clip(voxels.min(axis=0) - reach, 0, shape - 2).astype(int)
     last = np.clip(voxels.max(axis=0) + reach + 1, first + 2, shape).astype(int)
     return tuple(map(slice, first, last))
-
-
-def cropped(image: Image, box: tuple[slice, ...]) -> Image:
-    affine = image.affine.copy()
-    affine[:3, 3] = apply_affine(image.affine, [edge.start for edge in box])
-    return Image(image.data[box], affine)
-
-
-def _soft_sinc(distance: Array) -> Array:
-    """Stops a little short of the finest detail that voxels can hold, which is mostly aliased."""
-    return lanczos(distance / 1.3)
-
-
-def band_limited(image: Image, resolution: float) -> Image:
-    """A 3D image with no detail under `resolution` mm, in voxels two thirds of that size.
-
-    Windowed-sinc resampling along the scan's own axes makes later trilinear sampling nearly
-    independent of where the voxels fell. A rim of NaN marks the end of the field of view.
-    """
-    source = image.grid
-    steps = resolution / 1.5 / source.spacing
-    shape = tuple(int(n) for n in np.ceil(np.array(source.shape) / steps))
-    affine = np.diag([*steps, 1.0])
-    affine[:3, 3] = (steps - 1) / 2
-    target = Grid(shape, source.affine @ affine)
-    missing = np.isnan(image.data)
-    data = regrid(np.where(missing, 0, image.data), source, target, _soft_sinc, resolution)
-    if missing.any():
-        data[regrid(missing, source, target) > 0.3] = np.nan
-    shift = np.eye(4)
-    shift[:3, 3] = -1
-    return Image(np.pad(data, 1, constant_values=np.nan), target.affine @ shift)

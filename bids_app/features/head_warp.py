@@ -8,8 +8,9 @@ import numpy as np
 
 from bids_app import reference
 from bids_app.core.images import Array, Grid, Image
-from bids_app.features.head_placement import Placement, band_limited
+from bids_app.features.head_placement import Placement
 from bids_app.imaging import fields, segmentation
+from bids_app.imaging.band_limiting import band_limited
 from bids_app.imaging.matching import LocalRegression, Mismatch, Multinomial
 from bids_app.imaging.registration import Flow, descend
 from bids_app.imaging.segmentation import Mixture

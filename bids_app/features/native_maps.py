@@ -4,11 +4,11 @@ import numpy as np
 
 from bids_app import reference
 from bids_app.core.extraction import Anatomy
-from bids_app.core.images import Array, Atlas, Grid, Image
+from bids_app.core.images import Array, Atlas, Image
 from bids_app.features.head_warp import WarpedHead, priors
 from bids_app.features.volumetry import owners
 from bids_app.imaging import fields
-from bids_app.imaging.resampling import smooth
+from bids_app.imaging.smoothing import smooth
 
 _SLAB = 8
 _DENOISING_MM = 1.3
@@ -51,12 +51,6 @@ def _labels(tissues: Array, origins: Array) -> Array:
     tissue = np.where(grey + white > 0.5, white > grey, 2)
     found = owners().take(np.ravel_multi_index((tissue, *voxels), owners().shape, mode="clip"))
     return found * (grey + white + csf > 0.5)
-
-
-def uncropped(data: Array, box: tuple[slice, ...], grid: Grid) -> Image:
-    whole = np.zeros(grid.shape, data.dtype)
-    whole[box] = data
-    return Image(whole, grid.affine)
 
 
 def aligned_tissues(head: WarpedHead) -> Image:

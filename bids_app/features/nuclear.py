@@ -19,16 +19,15 @@ from bids_app.core.extraction import (
     Source,
 )
 from bids_app.core.images import Array, Atlas, Image
-from bids_app.features.binding import Key, Regions, binding_rows, mean_rows
+from bids_app.features.binding import Regions, binding_rows, mean_rows
 from bids_app.features.tracers import Tracer
+from bids_app.features.unions import Key
 from bids_app.features.uptake_anatomy import align, box_round
-from bids_app.features.uptake_maps import fill_missing
 from bids_app.features.uptake_placement import Placement, place
-from bids_app.imaging.affine import centre_of_mass
 from bids_app.imaging.field_of_view import Head, find_head
-from bids_app.imaging.resampling import resample, sharpen, smooth
-
-__all__ = ["NuclearScan", "fill_missing", "measure"]
+from bids_app.imaging.pyramids import centre_of_mass
+from bids_app.imaging.resampling import resample
+from bids_app.imaging.smoothing import sharpen, smooth
 
 VERSION = 1
 SPACING_MM = 2.0

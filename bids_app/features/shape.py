@@ -15,9 +15,9 @@ from bids_app.features.head_warp import Stage
 from bids_app.imaging import fields
 from bids_app.imaging.matching import Multinomial
 from bids_app.imaging.registration import Flow, descend
-from bids_app.imaging.resampling import FWHM_PER_SIGMA
 from bids_app.imaging.separable import gaussian, regrid
 from bids_app.imaging.shooting import Penalty, Warp
+from bids_app.imaging.smoothing import FWHM_PER_SIGMA
 
 PENALTY = Penalty(absolute=2e-3, membrane=0.2, bending=1.5)
 SMOOTHING_MM = 10.0

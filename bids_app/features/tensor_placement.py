@@ -10,17 +10,10 @@ from bids_app.core.extraction import Anatomy
 from bids_app.core.images import Array, Image
 from bids_app.features.footprints import Transform
 from bids_app.features.tensor_warp import brightness, template_picture, warp_template
-from bids_app.imaging.affine import (
-    AffineFit,
-    Basis,
-    Prior,
-    Pyramid,
-    centre_of_mass,
-    fit_affine,
-    pose,
-)
+from bids_app.imaging.affine import AffineFit, Prior, fit_affine, pose
 from bids_app.imaging.masks import density
-from bids_app.imaging.resampling import coarsen, smooth
+from bids_app.imaging.pyramids import Basis, Pyramid, centre_of_mass
+from bids_app.imaging.smoothing import coarsen, smooth
 
 LEAST_SCORE = 0.5
 _SIZE = Prior(zooms=(0.92, 0.92, 0.88), zoom_sd=0.05, shear_sd=0.02, size_sd=0.06)

@@ -11,8 +11,9 @@ from bids_app.imaging.field_of_view import find_head
 from bids_app.imaging.masks import density
 from bids_app.imaging.matching import LocalRegression, Mismatch, Multinomial
 from bids_app.imaging.registration import Flow, descend
-from bids_app.imaging.resampling import resample, sample, smooth
+from bids_app.imaging.resampling import resample, sample
 from bids_app.imaging.shooting import Penalty, Warp
+from bids_app.imaging.smoothing import smooth
 
 _PENALTY = Penalty(absolute=2e-5, membrane=0.05, bending=1.0)
 _TISSUE_WEIGHT, _INTENSITY_WEIGHT = 0.15, 0.05

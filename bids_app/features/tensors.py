@@ -8,7 +8,7 @@ from nibabel.affines import apply_affine
 
 from bids_app.core.errors import Refusal
 from bids_app.core.images import Array, Image
-from bids_app.imaging.field_of_view import crop
+from bids_app.imaging.boxes import crop
 from bids_app.imaging.masks import brain_mask
 from bids_app.imaging.motion import (
     displacements,

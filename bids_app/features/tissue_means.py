@@ -6,10 +6,10 @@ import numpy as np
 
 from bids_app.core.extraction import Measure
 from bids_app.core.images import Array, Image
-from bids_app.features.footprints import Footprints, Key
+from bids_app.features.footprints import Footprints
 from bids_app.features.tensors import UNITS
-from bids_app.features.unions import unions_of
-from bids_app.imaging.field_of_view import grow
+from bids_app.features.unions import Key, unions_of
+from bids_app.imaging.masks import grow
 
 LEAST_COVERAGE = 0.5
 _FLUID, _NEARLY_FLUID = 0.35, 0.25

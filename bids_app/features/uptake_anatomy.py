@@ -13,9 +13,11 @@ from bids_app.features.uptake_placement import (
     SCANNER_FWHM_MM,
     compress,
 )
-from bids_app.imaging.affine import AffineFit, Basis, Pyramid, centre_of_mass, fit_affine, pose
+from bids_app.imaging.affine import AffineFit, fit_affine, pose, rotation_of
 from bids_app.imaging.field_of_view import Head
-from bids_app.imaging.resampling import coarsen, resample, smooth
+from bids_app.imaging.pyramids import Basis, Pyramid, centre_of_mass
+from bids_app.imaging.resampling import resample
+from bids_app.imaging.smoothing import coarsen, smooth
 
 LEAST_SCORE = 0.6
 FURTHEST_MM = 10.0
@@ -35,9 +37,8 @@ def align(head: Head, placed: Array, anatomy: Anatomy) -> tuple[AffineFit, str |
     striatum = apply_affine(to_anatomy, _STRIATUM)
     expected = apply_affine(placed, _STRIATUM)
 
-    left, _, right = np.linalg.svd((placed @ np.linalg.inv(to_anatomy))[:3, :3])
     start = np.eye(4)
-    start[:3, :3] = left @ right
+    start[:3, :3] = rotation_of(placed @ np.linalg.inv(to_anatomy))
     start[:3, 3] = expected.mean(axis=0) - start[:3, :3] @ striatum.mean(axis=0)
     image = Pyramid(compress(head), SCANNER_FWHM_MM)
     fit = fit_affine(image, _basis(anatomy, tissues), starts=[start], levels=(16, 11), parameters=6)

@@ -7,9 +7,10 @@ import numpy as np
 
 from bids_app import reference
 from bids_app.core.images import Array, Atlas, Grid, Image
-from bids_app.imaging.affine import Basis
 from bids_app.imaging.mixing import solve_mix
-from bids_app.imaging.resampling import coarsen, label_fractions, smooth
+from bids_app.imaging.pyramids import Basis
+from bids_app.imaging.resampling import label_fractions
+from bids_app.imaging.smoothing import coarsen, smooth
 
 Compartment = tuple[tuple[str, ...], str]
 #: Places whose uptake a tracer or a disease can set apart from their tissue's.

@@ -9,9 +9,12 @@ from scipy.spatial.transform import Rotation
 from bids_app import reference
 from bids_app.core.images import Array, Image
 from bids_app.features.uptake_maps import uptake_basis
-from bids_app.imaging.affine import AffineFit, Basis, Prior, Pyramid, fit_affine, pose
-from bids_app.imaging.field_of_view import Head, grow
-from bids_app.imaging.resampling import coarsen, resample, smooth
+from bids_app.imaging.affine import AffineFit, Prior, fit_affine, pose, rotation_of
+from bids_app.imaging.field_of_view import Head
+from bids_app.imaging.masks import grow
+from bids_app.imaging.pyramids import Basis, Pyramid
+from bids_app.imaging.resampling import resample
+from bids_app.imaging.smoothing import coarsen, smooth
 
 #: The template is larger than most heads.
 ADULT_HEAD = Prior(zooms=(0.94, 0.94, 0.90), zoom_sd=0.03, shear_sd=0.006, size_sd=0.05)
@@ -107,8 +110,7 @@ def compress(head: Head) -> Image:
 
 def _tilt(matrix: Array) -> float:
     """The angle, in degrees, through which a matrix turns the head."""
-    left, _, right = np.linalg.svd(matrix[:3, :3])
-    return float(np.degrees(np.arccos(np.clip((np.trace(left @ right) - 1) / 2, -1, 1))))
+    return float(np.degrees(np.arccos(np.clip((np.trace(rotation_of(matrix)) - 1) / 2, -1, 1))))
 
 
 def _without_outliers(image: Image, fit: AffineFit) -> Image:

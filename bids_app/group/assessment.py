@@ -9,9 +9,9 @@ from bids_app.core.settings import CohortOptions, Run
 from bids_app.core.tasks import Runner
 from bids_app.dataset import archive
 from bids_app.evaluation.cohort import Cohort
+from bids_app.evaluation.experiment import Stores
 from bids_app.evaluation.model import Model
 from bids_app.evaluation.results import Finding
-from bids_app.evaluation.validation import Stores
 from bids_app.group.assembly import build_cohort, join_everyone, only_sources
 from bids_app.group.assessor import Assessor, new_scanners, what_is_lacking
 from bids_app.group.gathering import Gathered

@@ -11,10 +11,10 @@ from bids_app.core.errors import listing
 from bids_app.core.modalities import datatype_of
 from bids_app.evaluation.blocks import Block
 from bids_app.evaluation.cohort import AGE, PARTICIPANTS, UNKNOWN_SCANNER, Cohort
+from bids_app.evaluation.experiment import Stores
 from bids_app.evaluation.model import Model
 from bids_app.evaluation.preparer import MIN_CONTROLS
 from bids_app.evaluation.results import Finding
-from bids_app.evaluation.validation import Stores
 from bids_app.group.gathering import Gathered
 from bids_app.group.sources import method_key
 from bids_app.group.visits import Row

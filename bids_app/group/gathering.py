@@ -11,7 +11,7 @@ from bids_app.core.selection import is_selected
 from bids_app.core.settings import CohortOptions, Run
 from bids_app.dataset.feature_tables import read_feature_tables
 from bids_app.dataset.identifiers import label_of, read_listed
-from bids_app.dataset.outputs import read_features
+from bids_app.dataset.output_tables import read_features
 from bids_app.dataset.participants import Participant, Roster, commonest_case, read_participants
 from bids_app.dataset.records import Record, Result, measured_participants, read_records, receipts
 from bids_app.evaluation.cohort import TABLE, UNKNOWN_SCANNER

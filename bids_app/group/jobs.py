@@ -12,8 +12,10 @@ import numpy as np
 from bids_app.core.errors import Refusal
 from bids_app.dataset import archive
 from bids_app.evaluation.cohort import Cohort
-from bids_app.evaluation.model import class_priors, fit_final, predict_test_cohort
-from bids_app.evaluation.validation import Experiment, cross_validate, permuted_scores
+from bids_app.evaluation.experiment import Experiment
+from bids_app.evaluation.final_fit import class_priors, fit_final, predict_test_cohort
+from bids_app.evaluation.permutation import permuted_scores
+from bids_app.evaluation.validation import cross_validate
 from bids_app.evaluation.weights import weights_of
 
 

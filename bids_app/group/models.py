@@ -9,10 +9,10 @@ from bids_app.core.modalities import MODALITIES
 from bids_app.dataset import archive
 from bids_app.evaluation.blocks import Block
 from bids_app.evaluation.cohort import PARTICIPANTS, TABLE, Cohort
+from bids_app.evaluation.experiment import Experiment
 from bids_app.evaluation.guard import Guard
 from bids_app.evaluation.model import Model, Predictor
 from bids_app.evaluation.results import ContrastResult, Role
-from bids_app.evaluation.validation import Experiment
 from bids_app.group.assembly import Assembly
 from bids_app.recipes.features import select_blocks
 from bids_app.recipes.schema import FeatureSet, Recipe

@@ -9,17 +9,17 @@ import numpy as np
 
 from bids_app.core.errors import Refusal, listing
 from bids_app.core.images import Array
-from bids_app.core.labels import CONTROL, MAX_CLASSES, Contrast
+from bids_app.core.labels import Contrast
 from bids_app.dataset.participants import SEX_COLUMNS
 from bids_app.dataset.tables import plain
 from bids_app.dataset.visits import AGE_COLUMNS
 from bids_app.evaluation.blocks import Block
 from bids_app.evaluation.cohort import AGE, HEAD_SIZE, PARTICIPANTS, Cohort
+from bids_app.evaluation.experiment import Experiment
 from bids_app.evaluation.preparer import MIN_CONTROLS
 from bids_app.evaluation.procedure import Procedure
 from bids_app.evaluation.results import Role, Trial
 from bids_app.evaluation.splits import MIN_CLASS
-from bids_app.evaluation.validation import Experiment
 from bids_app.recipes.features import SEX, is_demographic, select_blocks
 from bids_app.recipes.schema import Recipe, Variant
 
@@ -176,37 +176,3 @@ def _check_controls(
                     f'scanner "{scanner}" has {counts[scanner]} controls with {channel}, and '
                     f"normalising to controls needs {MIN_CONTROLS}"
                 )
-
-
-def contrasts_for(recipe: Recipe, cohort: Cohort, asked: tuple[str, ...]) -> list[Contrast]:
-    """Those asked for, or the recipe's, or all the labels if the recipe's do not apply."""
-    labels = cohort.labels[~cohort.spare & ~cohort.tested].tolist()
-    known = sorted(set(labels) - {""})
-    contrasts = [Contrast.parse(text, known) for text in asked or recipe.options.contrasts]
-    if not asked:
-        contrasts = [_without_absent(contrast, known) for contrast in contrasts]
-    sizes = [Counter(contrast.codes(labels)) for contrast in contrasts]
-    supported = any(
-        min(counts[code] for code in range(len(contrast.pools))) >= MIN_CLASS
-        for contrast, counts in zip(contrasts, sizes, strict=True)
-    )
-    is_foreign = all(set(counts) <= {-1} for counts in sizes)
-    if not (asked or supported) and (recipe.options.any_labels or is_foreign):
-        classes = [label for label in known if labels.count(label) >= MIN_CLASS]
-        if 2 <= len(classes) <= MAX_CLASSES:
-            classes.sort(key=lambda label: label != CONTROL)
-            contrasts.append(Contrast(tuple((label,) for label in classes)))
-    return list(dict.fromkeys(contrasts))
-
-
-def absent_labels(contrast: Contrast, labels: list[str]) -> list[str]:
-    names = [name for pool in contrast.pools for name in pool]
-    return [name for name in names if 0 not in Contrast(((name,),)).codes(labels)]
-
-
-def _without_absent(contrast: Contrast, labels: list[str]) -> Contrast:
-    """With no MSA in the cohort, "PD:MSA+PSP" is "PD:PSP": no model may claim to know MSA."""
-    absent = absent_labels(contrast, labels)
-    return Contrast(
-        tuple(tuple(n for n in pool if n not in absent) or pool for pool in contrast.pools)
-    )

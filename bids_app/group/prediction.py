@@ -17,6 +17,7 @@ from bids_app.group import writing
 from bids_app.group.assessment import assess
 from bids_app.group.assessor import REFERENCE
 from bids_app.group.gathering import gather
+from bids_app.group.prediction_tables import write_findings
 from bids_app.reports.patient import index_page, patient_page
 
 _MOST_LINES = 30
@@ -78,11 +79,11 @@ def _write(folder: Path, model: Model, checksum: str, findings: list[Finding]) -
     group = folder.parents[1]
     for finding in track(findings, len(findings), "Pages"):
         stem = f"sub-{file_name(finding.participant)}"
-        writing.write_findings(folder / f"{stem}_prediction.tsv", model, [finding])
+        write_findings(folder / f"{stem}_prediction.tsv", model, [finding])
         write_text(folder / f"{stem}.html", patient_page(model, finding))
     write_text(folder / "index.html", index_page(model, findings))
     for home in (folder, group):
-        writing.write_findings(home / "predictions.tsv", model, findings)
+        write_findings(home / "predictions.tsv", model, findings)
     write_json(
         group / "predictions.json", {"Model": checksum, "KeptIn": f"predictions/{folder.name}"}
     )

@@ -13,11 +13,14 @@ from bids_app.core.images import Array
 from bids_app.core.tasks import Runner, Task
 from bids_app.dataset import archive
 from bids_app.evaluation.cohort import PARTICIPANTS, Cohort
+from bids_app.evaluation.experiment import Experiment
+from bids_app.evaluation.final_fit import frequent_settings
 from bids_app.evaluation.metrics import summarise
-from bids_app.evaluation.model import Predictor, frequent_settings
+from bids_app.evaluation.model import Predictor
+from bids_app.evaluation.permutation import p_values
 from bids_app.evaluation.procedure import Step
 from bids_app.evaluation.results import ContrastResult, Role, Trial
-from bids_app.evaluation.validation import Experiment, Predictions, p_values
+from bids_app.evaluation.validation import Predictions
 from bids_app.group import jobs
 from bids_app.group.stores import Warehouse
 from bids_app.recipes.schema import Options

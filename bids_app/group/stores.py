@@ -19,7 +19,7 @@ from bids_app.dataset import archive
 from bids_app.dataset.images import load_image
 from bids_app.evaluation.blocks import Block
 from bids_app.evaluation.cohort import Cohort
-from bids_app.evaluation.validation import Stores
+from bids_app.evaluation.experiment import Stores
 from bids_app.evaluation.voxels import store_width, to_vector
 
 Files = dict[str, str]

@@ -14,9 +14,10 @@ from bids_app.group import analyses, inclusion, writing
 from bids_app.group.assembly import Assembly, assemble
 from bids_app.group.assessment import assess
 from bids_app.group.comparison import compare_recipes
+from bids_app.group.contrasts import contrasts_for
 from bids_app.group.gathering import Gathered, gather
 from bids_app.group.models import build_model
-from bids_app.group.planning import Planner, Unsupported, contrasts_for
+from bids_app.group.planning import Planner, Unsupported
 from bids_app.group.running import Bench
 from bids_app.group.trials import plan_contrast
 from bids_app.recipes.features import check_names

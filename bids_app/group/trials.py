@@ -13,7 +13,8 @@ from bids_app.evaluation.cohort import AGE, PARTICIPANTS
 from bids_app.evaluation.procedure import Procedure, Step
 from bids_app.evaluation.results import ContrastResult, Role, Trial
 from bids_app.evaluation.splits import Validation
-from bids_app.group.planning import Planner, Unsupported, absent_labels
+from bids_app.group.contrasts import absent_labels
+from bids_app.group.planning import Planner, Unsupported
 from bids_app.recipes.features import SEX, absent_features
 
 BASELINE = "age-and-sex"

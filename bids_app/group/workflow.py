@@ -8,7 +8,7 @@ from bids_app.core.files import digest, states_of, write_json
 from bids_app.core.progress import say
 from bids_app.core.settings import CohortOptions, Run, TrainingOptions
 from bids_app.core.tasks import Runner
-from bids_app.dataset.layout import read_json
+from bids_app.dataset.text import read_json
 from bids_app.recipes.files import locate
 
 

@@ -6,27 +6,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from bids_app.core.extraction import SPACE
 from bids_app.core.files import write_text
-from bids_app.core.images import Array, Image
-from bids_app.core.labels import Contrast, file_name
+from bids_app.core.images import Image
+from bids_app.core.labels import file_name
 from bids_app.dataset.models import save_model
-from bids_app.dataset.outputs import write_frame, write_image, write_table
+from bids_app.dataset.output_images import write_image
+from bids_app.dataset.output_tables import write_frame, write_table
 from bids_app.evaluation import weights
-from bids_app.evaluation.cohort import Cohort, Feature
+from bids_app.evaluation.cohort import Feature
 from bids_app.evaluation.model import Model
-from bids_app.evaluation.results import ContrastResult, Finding, RecipeResult, Role, Trial
+from bids_app.evaluation.results import ContrastResult, Finding, RecipeResult, Role
 from bids_app.group.gathering import Gathered
+from bids_app.group.prediction_tables import IDENTITY, identity, write_predictions
 from bids_app.group.sources import choose_sources
 from bids_app.group.visits import Row
 from bids_app.reports.group import Study
 from bids_app.reports.patient import model_card
 
 _METRICS = ("contrast", "variant", "split", "metric", "value", "ci_low", "ci_high", "p_value")
-_PREDICTIONS = ("participant_id", "session_id", "contrast", "variant", "split", "repeat", "fold")
-Cells = dict[str, Any]
 
 
 def write_features(folder: Path, found: Gathered) -> None:
@@ -34,7 +32,7 @@ def write_features(folder: Path, found: Gathered) -> None:
     usual = choose_sources(
         [Row(p, found.measurements[p.id]) for p in found.people], None, "template"
     )
-    rows: dict[tuple[str, str], Cells] = defaultdict(dict)
+    rows: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
     for name, scans in sorted(found.measurements.items()):
         repeats = Counter((m.session, m.channel, m.source) for m in scans)
         for item in scans:
@@ -45,14 +43,8 @@ def write_features(folder: Path, found: Gathered) -> None:
                 column = Feature.name_of(item.channel, *key)
                 row[column + other * (usual[column] != item.source) + again] = value
     columns = sorted({column for row in rows.values() for column in row})
-    cells = (
-        [*_identity(*key).values(), *map(row.get, columns)] for key, row in sorted(rows.items())
-    )
-    write_table(folder / "features.tsv", [*_PREDICTIONS[:2], *columns], cells)
-
-
-def _identity(participant: str, session: str) -> Cells:
-    return {"participant_id": f"sub-{participant}", "session_id": session and f"ses-{session}"}
+    cells = ([*identity(*key), *map(row.get, columns)] for key, row in sorted(rows.items()))
+    write_table(folder / "features.tsv", [*IDENTITY, *columns], cells)
 
 
 def clear_tables(folder: Path) -> None:
@@ -83,11 +75,7 @@ def write_recipe(folder: Path, result: RecipeResult, new: dict[str, list[Finding
     skipped += [(c.contrast.name, *entry) for c in result.contrasts for entry in c.skipped.items()]
     write_table(folder / "skipped.tsv", ("contrast", "variant", "reason"), skipped)
 
-    rows = []
-    for entry in result.contrasts:
-        rows += [row for trial in entry.trials for row in _validated(trial, result.cohort)]
-        rows += [_new(entry.contrast, entry.primary.name, f) for f in new[entry.contrast.name]]
-    _write_predictions(folder / "predictions.tsv", [c.contrast for c in result.contrasts], rows)
+    write_predictions(folder / "predictions.tsv", result, new)
     write_table(
         folder / "metrics.tsv", _METRICS, (r for c in result.contrasts for r in _metrics(c))
     )
@@ -138,54 +126,3 @@ def _metrics(result: ContrastResult) -> Iterator[tuple[Any, ...]]:
             p_values = result.p_values if (trial.role, split) == (Role.PRIMARY, "cv") else {}
             for name, estimate in metrics.items():
                 yield result.contrast.name, trial.name, split, name, *estimate, p_values.get(name)
-
-
-def _validated(trial: Trial, cohort: Cohort) -> Iterator[Cells]:
-    contrast = trial.experiment.contrast
-    classes, name = contrast.classes, contrast.name
-    for split, made in trial.predictions.items():
-        for place, row in enumerate(made.rows):
-            numbers = {"repeat": made.repeat[place] + 1, "fold": made.fold[place] + 1}
-            yield {
-                **_identity(str(cohort.ids[row]), str(cohort.sessions[row])),
-                **{"contrast": name, "variant": trial.name, "split": split},
-                **(numbers if split == "cv" else {}),
-                "true": classes[made.true[place]],
-                "predicted": classes[made.probabilities[place].argmax()],
-                **_answer(
-                    classes,
-                    made.probabilities[place],
-                    None if made.sets is None else made.sets[place],
-                ),
-            }
-
-
-def _new(contrast: Contrast, variant: str, finding: Finding) -> Cells:
-    classes, code = contrast.classes, contrast.codes([finding.true])[0]
-    return {
-        **_identity(finding.participant, finding.session),
-        **{"contrast": contrast.name, "variant": variant, "split": "new"},
-        "true": classes[code] if code >= 0 else finding.true,
-        "predicted": finding.label(classes),
-        **_answer(classes, finding.probabilities, finding.members),
-        "flags": "; ".join(filter(None, (finding.refusal, *finding.flags))),
-        "notes": "; ".join(finding.notes),
-    }
-
-
-def _answer(classes: list[str], probabilities: Array | None, members: Array | None) -> Cells:
-    cells: Cells = {} if members is None else {"set": " or ".join(np.array(classes)[members])}
-    if probabilities is not None:
-        cells |= {f"p_{name}": p for name, p in zip(classes, probabilities.tolist(), strict=True)}
-    return cells
-
-
-def write_findings(path: Path, model: Model, findings: list[Finding]) -> None:
-    rows = [_new(model.contrast, model.card["variant"], finding) for finding in findings]
-    _write_predictions(path, [model.contrast], rows)
-
-
-def _write_predictions(path: Path, contrasts: list[Contrast], rows: list[Cells]) -> None:
-    classes = dict.fromkeys(f"p_{name}" for contrast in contrasts for name in contrast.classes)
-    header = [*_PREDICTIONS, "true", "predicted", *classes, "set", "flags", "notes"]
-    write_table(path, header, (list(map(row.get, header)) for row in rows))

@@ -18,9 +18,7 @@ from scipy.spatial.transform import Rotation
 from bids_app.core.compiled import jit
 from bids_app.core.images import Array, Image
 from bids_app.imaging.mixing import regress
-from bids_app.imaging.pyramids import Basis, Pyramid, centre_of_mass
-
-__all__ = ["AffineFit", "Basis", "Prior", "Pyramid", "centre_of_mass", "fit_affine", "pose"]
+from bids_app.imaging.pyramids import Basis, Pyramid
 
 _RADIUS_MM = 70.0
 _TURNS = np.array([np.cross(axis, np.eye(3)).T for axis in np.eye(3)])
@@ -82,6 +80,12 @@ def pose(
     matrix[:3, :3] = Rotation.from_euler("xyz", degrees, degrees=True).as_matrix() * zoom
     matrix[:3, 3] = np.asarray(target) - matrix[:3, :3] @ np.asarray(source)
     return matrix
+
+
+def rotation_of(matrix: Array) -> Array:
+    """The (3, 3) rotation that is nearest to a matrix's linear part."""
+    left, _, right = np.linalg.svd(matrix[:3, :3])
+    return np.asarray(left @ right)
 
 
 def fit_affine(

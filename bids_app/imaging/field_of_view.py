@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 from nibabel.affines import apply_affine
-from scipy import ndimage
 from scipy.spatial import ConvexHull, QhullError
 
 from bids_app.core.images import Array, Grid, Image
-from bids_app.imaging.resampling import coarsen
+from bids_app.imaging.boxes import crop
+from bids_app.imaging.masks import grow, largest_part, shrink
+from bids_app.imaging.smoothing import coarsen
 
 _HALF_A_BRAIN_MM3 = 700_000
 _TISSUE, _FAINT = 0.3, 0.12  # of the typical value
@@ -35,14 +36,14 @@ def find_head(scan: Image) -> Head | None:
     """None if nothing of any size is brighter than zero."""
     coarse, _ = coarsen(Image(np.nan_to_num(scan.data), scan.affine), 6.0, 4.0)
     typical = _typical(coarse)
-    tissue = _largest_part(coarse.data > _TISSUE * typical)
+    tissue = largest_part(coarse.data > _TISSUE * typical)
     if typical <= 0 or tissue.sum() < 100:
         return None
     inside = apply_affine(coarse.affine, np.argwhere(tissue))
     scan = crop(scan, inside, _MARGIN_MM)
     empty = _empty(scan.data)
     padding = _beyond_cuts(Image(tissue, coarse.affine), scan.grid)
-    faint = _largest_part(coarse.data > _FAINT * typical)
+    faint = largest_part(coarse.data > _FAINT * typical)
     padding |= _beyond_cuts(Image(faint, coarse.affine), scan.grid)
     if empty.any():
         support, _ = coarsen(Image(~empty, scan.affine), 0.0, 4.0)
@@ -54,17 +55,6 @@ def find_head(scan: Image) -> Head | None:
     )
 
 
-def crop(image: Image, points: Array, margin: float) -> Image:
-    """The part of an image within `margin` mm of the box round some world points."""
-    voxels = apply_affine(np.linalg.inv(image.affine), points)
-    room = margin / image.grid.spacing
-    first = np.maximum(np.floor(voxels.min(axis=0) - room), 0).astype(int)
-    last = np.ceil(voxels.max(axis=0) + room).astype(int)
-    affine = image.affine.copy()
-    affine[:3, 3] = apply_affine(image.affine, first)
-    return Image(image.data[tuple(map(slice, first, last + 1))], affine)
-
-
 def _typical(image: Image) -> float:
     """The value that half a brain's volume exceeds, whatever the field of view and hot spots."""
     values = image.data[image.data > 0]
@@ -72,11 +62,6 @@ def _typical(image: Image) -> float:
         return 0.0
     rank = len(values) - 1 - min(int(_HALF_A_BRAIN_MM3 / image.grid.voxel_volume), len(values) // 2)
     return float(np.partition(values, rank)[rank])
-
-
-def _largest_part(mask: Array) -> Array:
-    parts, _ = ndimage.label(mask)
-    return np.asarray(parts == 1 + np.bincount(parts[mask], minlength=2)[1:].argmax())
 
 
 def _beyond_cuts(mask: Image, grid: Grid) -> Array:
@@ -96,7 +81,7 @@ def _flat_faces(tissue: Image) -> list[tuple[Array, float]]:
     A head is round, so its cross-section grows in step with depth: 7 mm below a tangent plane it
     is about half of what it is at 13 mm. Behind a cut it hardly grows.
     """
-    surface = apply_affine(tissue.affine, np.argwhere(tissue.data & ~_shrink(tissue.data)))
+    surface = apply_affine(tissue.affine, np.argwhere(tissue.data & ~shrink(tissue.data)))
     try:
         hull = ConvexHull(surface)
     except (QhullError, ValueError):
@@ -130,17 +115,3 @@ def _empty(data: Array) -> Array:
     """NaN, and zeros in blocks of 3 x 3 x 3. A stray zero is a measurement."""
     missing = np.isnan(data)
     return np.asarray(missing | grow(~grow(~(missing | (data == 0)))))
-
-
-def grow(mask: Array) -> Array:
-    """Dilate by a 3 x 3 x 3 block."""
-    for axis in range(3):
-        before, mask = np.moveaxis(mask, axis, 0), mask.copy()
-        after = np.moveaxis(mask, axis, 0)
-        after[1:] |= before[:-1]
-        after[:-1] |= before[1:]
-    return mask
-
-
-def _shrink(mask: Array) -> Array:
-    return ~grow(np.pad(~mask, 1, constant_values=True))[1:-1, 1:-1, 1:-1]

@@ -1,10 +1,10 @@
-"""Brain masks for diffusion images."""
+"""Masks: growing, shrinking and cleaning them, and finding the brain in a diffusion image."""
 
 import numpy as np
 from scipy import ndimage
 
 from bids_app.core.images import Array, Grid, Image
-from bids_app.imaging.resampling import smooth
+from bids_app.imaging.smoothing import smooth
 
 _BRIDGE_MM = 10.0
 
@@ -26,11 +26,29 @@ def brain_mask(unweighted: Image, weighted: Image) -> Array:
 
 def largest_body(mask: Array, grid: Grid) -> Array:
     """The largest thick piece of a mask, with its holes filled and thin bridges cut."""
-    pieces, _ = ndimage.label(density(mask, grid, _BRIDGE_MM) > 0.7)
-    core = pieces == 1 + np.argmax(np.bincount(pieces.ravel(), minlength=2)[1:])
+    core = largest_part(density(mask, grid, _BRIDGE_MM) > 0.7)
     return np.asarray(ndimage.binary_fill_holes(mask & (density(core, grid, _BRIDGE_MM) > 0.03)))
 
 
 def density(mask: Array, grid: Grid, fwhm: float) -> Array:
     """The share of each voxel's Gaussian neighbourhood that the mask fills."""
     return smooth(Image(mask.astype(np.float32), grid.affine), fwhm).data
+
+
+def grow(mask: Array) -> Array:
+    """Dilate by a 3 x 3 x 3 block."""
+    for axis in range(3):
+        before, mask = np.moveaxis(mask, axis, 0), mask.copy()
+        after = np.moveaxis(mask, axis, 0)
+        after[1:] |= before[:-1]
+        after[:-1] |= before[1:]
+    return mask
+
+
+def shrink(mask: Array) -> Array:
+    return ~grow(np.pad(~mask, 1, constant_values=True))[1:-1, 1:-1, 1:-1]
+
+
+def largest_part(mask: Array) -> Array:
+    parts, _ = ndimage.label(mask)
+    return np.asarray(parts == 1 + np.bincount(parts[mask], minlength=2)[1:].argmax())

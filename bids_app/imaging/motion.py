@@ -11,9 +11,11 @@ from nibabel.affines import apply_affine, from_matvec
 from scipy import linalg, ndimage
 
 from bids_app.core.images import Array, Image
-from bids_app.imaging.affine import Basis, Prior, fit_affine
+from bids_app.imaging.affine import Prior, fit_affine, rotation_of
 from bids_app.imaging.masks import density
-from bids_app.imaging.resampling import coarsen, resample, smooth
+from bids_app.imaging.pyramids import Basis
+from bids_app.imaging.resampling import resample
+from bids_app.imaging.smoothing import coarsen, smooth
 
 _LIKE_WEIGHTING = (1.0, 500.0)
 _EDDY = Prior(zoom_sd=0.02, shear_sd=0.01, size_sd=0.0)
@@ -75,7 +77,7 @@ def undo_motion(volumes: Sequence[Image], matrices: Array, mask: Array) -> Array
 
 def rotate_directions(directions: Array, matrices: Array) -> Array:
     """Each (n, 3) scanner direction as the head, turned back to the common world, felt it."""
-    rotations = np.array([linalg.polar(matrix[:3, :3])[0] for matrix in matrices])
+    rotations = np.array([rotation_of(matrix) for matrix in matrices])
     return np.asarray(np.einsum("nji,nj->ni", rotations, directions))
 
 
@@ -136,7 +138,7 @@ def _undistorted(matrices: Array, gradients: Array, centre: Array) -> Array:
     shares = np.linalg.solve(design.T @ design + np.diag([0, 0.1, 0.1, 0.1]), design.T)[0]
     parts = np.array([linalg.polar(matrix[:3, :3]) for matrix in matrices])
     rotation, stretch = np.tensordot(shares, parts, 1)
-    linear = linalg.polar(rotation)[0] @ stretch
+    linear = rotation_of(rotation) @ stretch
     target = apply_affine(np.tensordot(shares, matrices, 1), centre)
     return np.asarray(from_matvec(linear, target - linear @ centre))
 

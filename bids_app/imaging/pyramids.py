@@ -6,7 +6,8 @@ import numpy as np
 from nibabel.affines import apply_affine
 
 from bids_app.core.images import Array, Image
-from bids_app.imaging.resampling import coarsen, resample
+from bids_app.imaging.resampling import resample
+from bids_app.imaging.smoothing import coarsen
 
 
 class Samples(NamedTuple):

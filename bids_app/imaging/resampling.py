@@ -1,12 +1,10 @@
-"""Move images between grids and smooth them. NaN is missing throughout, never zero."""
+"""Move images and labels between grids. NaN is missing throughout, never zero."""
 
 import numpy as np
 from scipy import sparse
 
 from bids_app.core.compiled import jit
 from bids_app.core.images import Array, Atlas, Grid, Image
-
-FWHM_PER_SIGMA = 2.3548200450309493
 
 
 def resample(
@@ -36,50 +34,6 @@ def sample(data: Array, points: Array, fill: float = np.nan) -> Array:
     """Trilinear values, (n,) or (n, channels), at (n, 3) voxel coordinates."""
     values = _at_points(_channels(data), np.ascontiguousarray(points, dtype=float), float(fill))
     return values if data.ndim > 3 else values[:, 0]
-
-
-def smooth(image: Image, fwhm: float) -> Image:
-    """A Gaussian mean (mm) of the voxels that are present. Missing voxels stay missing."""
-    smoothed, _ = coarsen(image, fwhm, 0.0)
-    return Image(np.where(np.isnan(image.data), np.float32(np.nan), smoothed.data), image.affine)
-
-
-def sharpen(image: Image) -> Image:
-    """Cancel in advance the blur that trilinear resampling adds to a 3D image.
-
-    That blur has a variance of a sixth of a voxel squared, so without this a small bright
-    region's mean would depend on the voxel size.
-    """
-    data = np.array(image.data, dtype=np.float32)
-    for axis in range(3):
-        view = np.moveaxis(data, axis, 0)
-        curvature = np.diff(view, 2, axis=0)
-        curvature[np.isnan(curvature)] = 0
-        view[1:-1] -= curvature / 12
-    return Image(data, image.affine)
-
-
-def coarsen(image: Image, fwhm: float, spacing: float) -> tuple[Image, Array]:
-    """Smooth and subsample in one pass, to a grid with the same centre and no finer voxels.
-
-    Also returns the share of each kernel that lay on present voxels, shaped (x, y, z).
-    Where that share is zero, so is the value.
-    """
-    steps = np.maximum(spacing / image.grid.spacing, 1.0)
-    sigmas = fwhm / FWHM_PER_SIGMA / image.grid.spacing
-    kernels, firsts = zip(*map(_kernel, image.data.shape[:3], sigmas, steps), strict=True)
-    data = np.asarray(image.data, dtype=np.float32).reshape(*image.data.shape[:3], -1)
-    missing = np.isnan(data)
-    if missing.any():
-        data = np.where(missing, np.float32(0), data)
-        shares = _filter((~missing).astype(np.float32), kernels)
-    else:
-        shares = np.einsum("i,j,k->ijk", *(kernel.sum(1) for kernel in kernels))[..., None]
-    values = _filter(data, kernels) / np.maximum(shares, np.float32(1e-12))
-    to_fine = np.diag([*steps, 1.0])
-    to_fine[:3, 3] = firsts
-    values = values.reshape(values.shape[:3] + image.data.shape[3:])
-    return Image(values, image.affine @ to_fine), shares.min(axis=3)
 
 
 def label_fractions(atlas: Atlas, grid: Grid, matrix: Array | None = None) -> sparse.csr_array:
@@ -115,27 +69,6 @@ def _channels(data: Array) -> Array:
     view = np.ascontiguousarray(data, dtype=np.float32).reshape(*data.shape[:3], -1)
     view.flags.writeable = False
     return view
-
-
-def _kernel(size: int, sigma: float, step: float) -> tuple[Array, float]:
-    """One axis's (outputs, size) Gaussian weights, and the first output's position."""
-    count = int((size - 1) / step + 1e-6) + 1
-    positions = (size - 1) / 2 + (np.arange(count) - (count - 1) / 2) * step
-    sigma = max(sigma, 0.4 if step > 1 else 1e-3)
-    margin = int(4 * sigma) + 1
-    distance = (np.arange(-margin, size + margin) - positions[:, None]) / sigma
-    weights = np.where(np.abs(distance) <= 4, np.exp(-0.5 * np.minimum(distance**2, 16)), 0)
-    weights /= weights.sum(axis=1, keepdims=True)
-    return weights[:, margin:-margin].astype(np.float32), float(positions[0])
-
-
-def _filter(data: Array, kernels: tuple[Array, ...]) -> Array:
-    """Separable filtering as three matrix products, which beats a convolution at these sizes."""
-    x, y, z, channels = data.shape
-    data = (kernels[0] @ data.reshape(x, -1)).reshape(-1, y, z * channels)
-    data = (kernels[1] @ data).reshape(-1, z, channels)
-    data = data[..., 0] @ kernels[2].T if channels == 1 else kernels[2] @ data
-    return data.reshape(*map(len, kernels), channels)
 
 
 @jit(inline="always")

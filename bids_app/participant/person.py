@@ -3,16 +3,17 @@
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from bids_app.core.errors import Refusal
 from bids_app.core.extraction import Anatomy, Context, Extraction
-from bids_app.core.files import write_json, write_text
+from bids_app.core.files import digest, states_of, write_json, write_text
 from bids_app.core.images import Atlas
 from bids_app.core.progress import say
 from bids_app.core.selection import is_selected
 from bids_app.core.settings import CohortOptions, ParticipantOptions, Run
+from bids_app.dataset.atlases import atlas_files, load_atlas
 from bids_app.dataset.layout import Person
 from bids_app.dataset.records import (
     Record,
@@ -142,11 +143,9 @@ def _nearest(offers: list[Offer], scan: Scan, person: Person, run: Run) -> Offer
 
 
 def user_atlas(name: str | None) -> Atlas | None:
-    return _load_atlas(name) if name else None
+    return _load_atlas(name, digest(states_of(atlas_files(name)))) if name else None
 
 
-@cache
-def _load_atlas(name: str) -> Atlas:
-    from bids_app.dataset.atlases import load_atlas
-
+@lru_cache(maxsize=1)
+def _load_atlas(name: str, _state: str) -> Atlas:
     return load_atlas(name)

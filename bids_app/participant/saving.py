@@ -6,8 +6,11 @@ from pathlib import Path
 
 from bids_app.core.extraction import Extraction
 from bids_app.core.files import write_bytes
+from bids_app.dataset.derivative import provenance
+from bids_app.dataset.entities import bids_name
 from bids_app.dataset.layout import RAW, Person
-from bids_app.dataset.outputs import bids_name, provenance, write_features, write_map
+from bids_app.dataset.output_images import write_map
+from bids_app.dataset.output_tables import write_features
 from bids_app.dataset.records import Input, Record, Result
 from bids_app.participant.scans import Scan
 from bids_app.reports.overlays import draw_overlay

@@ -8,8 +8,8 @@ from typing import Any
 from bids_app.core.extraction import Context, Extraction, Source
 from bids_app.core.modalities import MODALITIES
 from bids_app.core.settings import ParticipantOptions
+from bids_app.dataset.entities import bids_name
 from bids_app.dataset.layout import Person
-from bids_app.dataset.outputs import bids_name
 
 Finder = Callable[[Person, ParticipantOptions], list[Source[Any]]]
 Measurer = Callable[[Source[Any], Context], list[Extraction]]

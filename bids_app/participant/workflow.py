@@ -9,14 +9,16 @@ from bids_app.core.progress import say
 from bids_app.core.settings import ParticipantOptions, Run
 from bids_app.core.tasks import Runner, Task
 from bids_app.dataset.derivative import describe
-from bids_app.dataset.layout import Index, Person, find_datasets, read_json
+from bids_app.dataset.layout import Index, Person, find_datasets
 from bids_app.dataset.records import log_folder
+from bids_app.dataset.text import read_json
 
 
 def run_participants(run: Run, options: ParticipantOptions) -> Exit:
     index = Index(find_datasets(run.bids_dir, options))
     people = [index.person(label) for label in _labels(index, run)]
-    receipts = {person.label: _receipt(person, run, options) for person in people}
+    settings = _settings_digest(run, options)
+    receipts = {person.label: _receipt(person, settings, run) for person in people}
     pending = [p for p in people if run.dry_run or not _is_finished(receipts[p.label], run)]
     if pending:
         from bids_app.participant.person import measure_person
@@ -50,13 +52,19 @@ def _labels(index: Index, run: Run) -> list[str]:
     return sorted(set(run.selection.participants)) or index.labels
 
 
-def _receipt(person: Person, run: Run, options: ParticipantOptions) -> Path:
+def _settings_digest(run: Run, options: ParticipantOptions) -> str:
+    atlas = []
+    if options.atlas:
+        from bids_app.dataset.atlases import atlas_files
+
+        atlas = atlas_files(options.atlas)
+    chosen = run.selection.sessions, run.selection.filters
+    return digest(source_digest(), options, chosen, states_of(atlas))
+
+
+def _receipt(person: Person, settings: str, run: Run) -> Path:
     """The file that marks this person as finished, named for all that their results depend on."""
-    paths = [file.path for file in (*person.files, *person.shared)]
-    if options.atlas and Path(options.atlas).is_file():
-        paths += [Path(options.atlas), *sorted(Path(options.atlas).parent.glob("*.[tc]sv"))]
-    chosen = (run.selection.sessions, run.selection.filters)
-    key = digest(source_digest(), options, chosen, states_of(paths))
+    key = digest(settings, states_of(file.path for file in (*person.files, *person.shared)))
     return log_folder(run.output_dir, person.label) / f"finished-{key}.json"
 
 

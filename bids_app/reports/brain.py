@@ -1,6 +1,6 @@
 """A map of weights or statistics on slices of the template."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -16,28 +16,36 @@ _BAR = slice(14, 28)
 
 def draw_map(image: Image, threshold: float = 0.0, signed: bool = True) -> str:
     """Red is positive and blue negative. An unsigned map runs from dark to light instead."""
-    values = Image(np.nan_to_num(image.data), image.affine)
-    top = max(float(np.abs(values.data).max()), threshold) or 1.0
+    values = np.append(image.data, 0)
+    values[~np.isfinite(values)] = 0
+    top = max(float(values.max()), float(-values.min()), threshold) or 1.0
     low, colours = (-top, "bwr") if signed else (0.0, "inferno")
 
     def blend(background: Array, cut: Array, opacity: Array) -> Array:
-        share = np.asarray(opacity, float)[..., None]
-        mixed = share * colour((cut - low) / (top - low), colours) + (1 - share) * background
-        return mixed.astype(np.uint8)
+        pixels, shown = background.copy(), np.nonzero(opacity)
+        share, tint = opacity[shown][:, None], colour((cut[shown] - low) / (top - low), colours)
+        pixels[shown] = share * tint + (1.0 - share) * background[shown]
+        return pixels
 
     panels = []
-    for view, background in zip(_VIEWS, _backgrounds(), strict=True):
-        cut = np.nan_to_num(view.cut(values, order=0))
+    voxels = _voxels(image.data.shape, tuple(image.affine.ravel().tolist()))
+    for cut, background in zip(map(values.take, voxels), _backgrounds(), strict=True):
         opacity = np.abs(cut) >= threshold if threshold else np.clip(4 * np.abs(cut) / top, 0, 1)
         panels.append(blend(background, cut, opacity))
-
     (height, width), left = panels[0].shape[:2], sum(panel.shape[1] for panel in panels)
     scale, opacity = np.zeros((2, height, 84))
     scale[24:-24, _BAR], opacity[24:-24, _BAR] = np.linspace(top, low, height - 48)[:, None], 1
-    panels.append(blend(np.zeros((height, 84, 3)), scale, opacity))
+    panels.append(blend(np.zeros((height, 84, 3), np.uint8), scale, opacity))
     labels = [(left + 33, 16, f"{top:.2g}"), (left + 33, height - 34, f"{low:.2g}")]
     labels += [(n * width + 8, height - 20, f"z = {z}") for n, z in enumerate(_HEIGHTS)]
     return data_uri(side_by_side(panels, _VIEWS, labels), "jpeg")
+
+
+@lru_cache(maxsize=4)
+def _voxels(shape: tuple[int, ...], affine: tuple[float, ...]) -> list[Array]:
+    """The voxel under each pixel of each view, or -1."""
+    numbered = Image(np.arange(np.prod(shape)).reshape(shape), np.reshape(affine, (4, 4)))
+    return [np.nan_to_num(view.cut(numbered, order=0), nan=-1).astype(np.intp) for view in _VIEWS]
 
 
 @cache

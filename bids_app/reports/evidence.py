@@ -1,6 +1,5 @@
 """The tables and pictures that stand behind each answer on the cohort's page."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +19,7 @@ from bids_app.reports.verdicts import set_performance, with_interval
 _MOST_MAPS = 12
 _MOST_PANELS = 6
 _SCORES = {"balanced_accuracy": "Balanced accuracy", "accuracy": "Accuracy", "auc": "AUC"}
-_OF_TWO = {"sensitivity": "Sensitivity", "specificity": "Specificity"}
+OF_TWO = {"sensitivity": "Sensitivity", "specificity": "Specificity"}
 _SECTIONS = {
     "Variants": (Role.PRIMARY, Role.VARIANT, Role.BASELINE),
     "Each modality alone, and left out": (Role.MODALITY,),
@@ -120,7 +119,7 @@ def _scores(trials: list[Trial]) -> pd.DataFrame:
         for split, metrics in trial.metrics.items():
             shown = {
                 title: with_interval(metrics[m], m)
-                for m, title in (_SCORES | _OF_TWO).items()
+                for m, title in (_SCORES | OF_TWO).items()
                 if m in metrics
             }
             name = trial.name + " (primary)" * (trial.role == Role.PRIMARY)
@@ -166,48 +165,6 @@ def _choices(trial: Trial) -> dict[str, pd.DataFrame]:
         "Regions chosen": pd.DataFrame(chosen[:12], columns=["Region", "Folds"]),
         "Blocks that count most": pd.DataFrame(shares, columns=["Block", "Share"]),
     }
-
-
-def across_contrasts(recipe: Recipe, result: RecipeResult) -> dict[str, pd.DataFrame]:
-    """Chougar et al.'s tables of performance by features, and of weights."""
-    if "factors" not in recipe.options.analyses or not result.contrasts:
-        return {}
-    scores: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-    weights: dict[str, dict[str, str]] = defaultdict(dict)
-    for entry in result.contrasts:
-        procedure, classes = entry.primary.experiment.procedure, entry.contrast.classes
-        shown = (
-            _OF_TWO
-            if len(classes) == 2
-            else {f"sensitivity_{c}": f"Sensitivity, {c}" for c in classes}
-        )
-        for trial in (t for t in entry.trials if t.factors and t.experiment.procedure == procedure):
-            for split, metrics in trial.metrics.items():
-                for metric, title in (
-                    {"balanced_accuracy": "Balanced accuracy", "auc": "AUC"} | shown
-                ).items():
-                    column = f"{trial.factors['features']}, {split}"
-                    scores[entry.contrast.name, title][column] = with_interval(
-                        metrics[metric], metric
-                    )
-        widest = max((t.weights.rows for t in entry.trials if t.weights), key=len, default=[])
-        for comparison, _, _, feature, weight in widest:
-            weights[_feature_title(feature)][comparison] = f"{weight:.2f}"
-    performance = pd.DataFrame(
-        {"Contrast": c, "Metric": m, **cells} for (c, m), cells in scores.items()
-    )
-    table = pd.DataFrame({"Feature": feature, **cells} for feature, cells in weights.items())
-    return {
-        "Performance of the primary normalisation and model, by features": performance.fillna(""),
-        "Weights, scaled to the largest; positive favours the first class": table.fillna(""),
-    }
-
-
-def _feature_title(label: str) -> str:
-    short = label.replace(" / anat_intracranial_both_volume", "").replace("_both_", " ")
-    return words(
-        re.sub(r"^sex (\S+) (\S+)$", r"sex (\2 against \1)", re.sub("anat_|dwi_", "", short))
-    )
 
 
 def t_maps(result: RecipeResult) -> list[tuple[str, str]]:

@@ -11,6 +11,7 @@ from bids_app.evaluation.results import ContrastResult, RecipeResult, Role
 from bids_app.recipes.schema import Recipe
 from bids_app.reports import evidence
 from bids_app.reports.methods import methods_paragraph, references
+from bids_app.reports.overview import across_contrasts
 from bids_app.reports.pages import render
 from bids_app.reports.verdicts import cautions, with_interval
 
@@ -88,7 +89,7 @@ def _recipe(recipe: Recipe, result: RecipeResult, study: Study) -> dict[str, Any
         "left_out": left_out,
         "skipped": result.skipped,
         "notes": list(dict.fromkeys(notes)),
-        "overview": evidence.across_contrasts(recipe, result),
+        "overview": across_contrasts(recipe, result),
         "contrasts": [
             evidence.of_contrast(recipe, entry, result.cohort) for entry in result.contrasts
         ],

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from bids_app.core.extraction import Measure
-from bids_app.dataset.outputs import read_features
+from bids_app.dataset.output_tables import read_features
 from bids_app.dataset.records import Record, Result
 from bids_app.reports.pages import data_uri, modality_title, render
 

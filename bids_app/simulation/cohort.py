@@ -10,7 +10,7 @@ from bids_app.core.errors import Exit, Refusal, listing, refuse_all
 from bids_app.core.files import write_json, write_text
 from bids_app.core.tasks import Runner, Task
 from bids_app.dataset.derivative import source_description
-from bids_app.dataset.outputs import write_table
+from bids_app.dataset.output_tables import write_table
 from bids_app.simulation.anatomy import build_head
 from bids_app.simulation.mri import simulate_dwi, simulate_t1w
 from bids_app.simulation.nuclear import simulate_pet, simulate_spect

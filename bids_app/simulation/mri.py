@@ -6,7 +6,7 @@ import numpy as np
 
 from bids_app import reference
 from bids_app.core.images import Array, Image
-from bids_app.imaging.resampling import coarsen
+from bids_app.imaging.smoothing import coarsen
 from bids_app.simulation.anatomy import Head, View, lie_down
 from bids_app.simulation.maps import by_region, paint_regions, paint_tissues
 from bids_app.simulation.people import Person

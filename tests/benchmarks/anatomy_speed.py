@@ -17,10 +17,11 @@ import numpy as np
 from bids_app import reference
 from bids_app.core.images import Atlas, Image
 from bids_app.dataset.images import load_image
-from bids_app.dataset.outputs import write_image, write_map
+from bids_app.dataset.output_images import write_image, write_map
 from bids_app.features import shape_template
 from bids_app.features.anatomy import Structural, measure_structural
-from bids_app.imaging.resampling import coarsen, resample
+from bids_app.imaging.resampling import resample
+from bids_app.imaging.smoothing import coarsen
 from bids_app.reports.overlays import draw_overlay
 from tests import heads
 from tests.benchmarks.timing import Row, cpu_seconds, main

@@ -18,9 +18,10 @@ from bids_app.features.tracers import identify
 from bids_app.features.uptake_anatomy import align
 from bids_app.features.uptake_maps import fill_missing
 from bids_app.features.uptake_placement import place
-from bids_app.imaging.affine import centre_of_mass
 from bids_app.imaging.field_of_view import find_head
-from bids_app.imaging.resampling import resample, sharpen
+from bids_app.imaging.pyramids import centre_of_mass
+from bids_app.imaging.resampling import resample
+from bids_app.imaging.smoothing import sharpen
 from tests import tracer_scans as scans
 from tests.benchmarks.timing import Row, cpu_seconds, main
 

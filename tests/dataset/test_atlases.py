@@ -17,6 +17,8 @@ from bids_app import reference
 from bids_app.core.errors import Refusal
 from bids_app.dataset.atlases import atlas_files, load_atlas
 from bids_app.dataset.region_names import read_region_names
+from bids_app.simulation.cohort import simulate_cohort
+from tests.studies import parkdx, read
 
 OURS = reference.regions(reference.grid(3.0))
 LABELS = (
@@ -187,3 +189,19 @@ def test_an_unusable_home_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("TEMPLATEFLOW_HOME", str(tmp_path / "file" / "home"))
     with pytest.raises(Refusal, match="Set TEMPLATEFLOW_HOME"):
         atlas_files("HOSPA")
+
+
+def test_a_changed_templateflow_atlas_is_measured_again(stub, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    simulate_cohort(folder / "bids", sizes={"PD": 1}, modalities=["spect"])
+
+    def left_thalamus(labels):
+        stub.write_bytes(encoded(labels))
+        assert parkdx(folder / "bids", folder / "out", "participant", "--atlas", "Deep_desc-a") == 0
+        rows = read(next(folder.glob("out/sub-*/spect/*_features.tsv")))
+        means = rows[(rows.hemisphere == "L") & (rows.measure == "mean")].set_index("region").value
+        return means["deep_thalamus"] / means["thalamus"]
+
+    assert left_thalamus(LABELS) == pytest.approx(1, abs=0.05)
+    moved = np.where(LABELS == 10, 0, LABELS) + 10 * OURS.mask("anterior_putamen", hemisphere="L")
+    assert left_thalamus(moved.astype(np.int32)) > 1.1

@@ -9,9 +9,10 @@ from bids_app.core.errors import Refusal
 from bids_app.core.settings import CohortOptions
 from bids_app.dataset.feature_tables import read_feature_tables
 from bids_app.dataset.identifiers import read_listed
-from bids_app.dataset.outputs import write_table
+from bids_app.dataset.numbers import numbers
+from bids_app.dataset.output_tables import write_table
 from bids_app.dataset.participants import read_participants
-from bids_app.dataset.tables import numbers, read_table
+from bids_app.dataset.tables import read_table
 from bids_app.dataset.visits import days_apart, read_visits
 
 CLEAN = "participant_id\tdiagnosis\tage\tsex\nsub-01\tPD\t61.5\tM\nsub-002\tHC\t89\tF\n"

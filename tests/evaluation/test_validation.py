@@ -15,19 +15,14 @@ from sklearn.svm import SVC
 from bids_app.core.labels import Contrast
 from bids_app.evaluation.blocks import Block, Column
 from bids_app.evaluation.cohort import Cohort, Feature
-from bids_app.evaluation.model import fit_final, frequent_settings
+from bids_app.evaluation.experiment import Experiment
+from bids_app.evaluation.final_fit import fit_final, frequent_settings
 from bids_app.evaluation.normalisation import Normalisation
+from bids_app.evaluation.permutation import p_values, permuted_scores
 from bids_app.evaluation.procedure import Procedure, Step
 from bids_app.evaluation.region_choice import RegionChoice
 from bids_app.evaluation.splits import Validation
-from bids_app.evaluation.validation import (
-    Experiment,
-    Predictions,
-    cross_validate,
-    p_values,
-    permuted_scores,
-    training_rows,
-)
+from bids_app.evaluation.validation import Predictions, cross_validate, training_rows
 from bids_app.evaluation.voxels import VoxelRegion, store_width
 
 

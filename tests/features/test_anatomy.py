@@ -10,7 +10,8 @@ from bids_app.dataset.images import load_image
 from bids_app.features import shape_template
 from bids_app.features.anatomy import Structural, measure_structural
 from bids_app.imaging.affine import pose
-from bids_app.imaging.resampling import resample, smooth
+from bids_app.imaging.resampling import resample
+from bids_app.imaging.smoothing import smooth
 from tests import heads
 
 ZOOM = 0.88

@@ -11,10 +11,11 @@ from bids_app.core.images import Atlas, Image
 from bids_app.dataset.images import load_image
 from bids_app.features import uptake_template
 from bids_app.features.binding import Regions, binding_rows
-from bids_app.features.nuclear import fill_missing
+from bids_app.features.uptake_maps import fill_missing
 from bids_app.features.uptake_placement import place
-from bids_app.imaging.affine import centre_of_mass, pose
+from bids_app.imaging.affine import pose
 from bids_app.imaging.field_of_view import find_head
+from bids_app.imaging.pyramids import centre_of_mass
 from bids_app.imaging.resampling import resample
 from tests import tracer_scans as scans
 from tests.tracer_scans import acquire, make_scan, measure_scan, phantom, values_of

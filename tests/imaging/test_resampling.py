@@ -5,7 +5,8 @@ from scipy import ndimage
 
 from bids_app.core.images import Atlas, Grid, Image
 from bids_app.imaging.affine import pose
-from bids_app.imaging.resampling import coarsen, label_fractions, resample, sample, smooth
+from bids_app.imaging.resampling import label_fractions, resample, sample
+from bids_app.imaging.smoothing import coarsen, smooth
 
 AFFINE = np.diag([2.0, 3.0, 2.5, 1.0])
 

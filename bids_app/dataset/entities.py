@@ -1,0 +1,29 @@
+"""The key-value pairs in BIDS file names."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+_ENTITY_ORDER = ("sub", "ses", "task", "acq", "ce", "trc", "rec", "dir", "run", "echo", "part")
+_SCAN_KEYS = ("ses", "acq", "ce", "rec", "dir", "run")
+_LAST_ENTITIES = ("space", "atlas", "seg", "res", "label", "model", "param", "desc")
+
+
+def bids_name(entities: Mapping[str, str], tail: str = "") -> str:
+    """Entities in BIDS order, then a tail like "desc-imax_pet". Two `desc`s are joined."""
+    *pairs, suffix = tail.split("_")
+    merged = dict(entities)
+    for key, value in (pair.split("-", 1) for pair in pairs):
+        joins = key == "desc" and key in merged
+        merged[key] = merged[key] + value[:1].upper() + value[1:] if joins else value
+    order = [*_ENTITY_ORDER, *sorted(merged.keys() - {*_ENTITY_ORDER, *_LAST_ENTITIES})]
+    words = [f"{key}-{merged[key]}" for key in (*order, *_LAST_ENTITIES) if key in merged]
+    return "_".join(filter(None, (*words, suffix)))
+
+
+def name_entities(name: str) -> dict[str, str]:
+    return dict(re.findall(r"(?:^|_)([A-Za-z]+)-([^_.]+)", name))
+
+
+def scan_entities(entities: Mapping[str, str], keys: Sequence[str] = _SCAN_KEYS) -> dict[str, str]:
+    """The entities that name an acquisition, without those that name its processing."""
+    return {key: re.sub(r"[^A-Za-z0-9+]", "", entities[key]) for key in keys if key in entities}
