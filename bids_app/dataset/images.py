@@ -10,10 +10,10 @@ import nibabel as nib
 import numpy as np
 from isal import igzip
 from isal.igzip_lib import IsalError
-from nibabel.arrayproxy import ArrayProxy
 from nibabel.filebasedimages import ImageFileError
 from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
+from nibabel.volumeutils import apply_read_scaling
 
 from bids_app.core.errors import Refusal
 from bids_app.core.images import Array, Image
@@ -33,8 +33,8 @@ _UNREADABLE: tuple[Any, ...] = (
 _MILLIMETRES = {1: 1000.0, 3: 0.001}
 
 
-def open_image(path: Path) -> Any:
-    """Open an image and check its header, without reading its voxels."""
+def _opened(path: Path) -> tuple[Any, Array]:
+    """An image whose header has been checked and whose voxels are unread, and its affine."""
     if path.is_symlink() and not path.exists():
         raise Refusal(f"{path}: a link to a file that is not there. Fetch it (datalad get).")
     try:
@@ -53,12 +53,11 @@ def open_image(path: Path) -> Any:
         )
     if image.get_data_dtype().kind not in "iuf":
         raise Refusal(f"{path}: holds colour or complex values. Convert the magnitude image.")
-    _world(image, path)
-    return image
+    return image, _world(image, path)
 
 
 def count_frames(path: Path) -> int:
-    return math.prod(open_image(path).shape[3:])
+    return math.prod(_opened(path)[0].shape[3:])
 
 
 def load_image(path: Path) -> Image:
@@ -74,18 +73,17 @@ def read_frames(path: Path, frames: Iterable[int] | None = None) -> Iterator[Ima
 
     Values are float32, with axes turned as near to RAS as they go. Infinities become NaN.
     """
-    image = open_image(path)
-    affine = _world(image, path)
+    image, affine = _opened(path)
     turn = nib.io_orientation(affine)
     affine = affine @ nib.orientations.inv_ornt_aff(turn, image.shape[:3])
     for stored in _stored_frames(image, path, frames):
-        data = np.array(nib.apply_orientation(stored, turn), order="C")
+        data = np.array(nib.apply_orientation(stored, turn), np.float32, order="C")
         data[np.isinf(data)] = np.nan
         yield Image(data, affine)
 
 
 def check_not_blank(data: Array, path: Path) -> None:
-    if not (np.nanmax(data, initial=0) or np.nanmin(data, initial=0)):
+    if not (np.fmax.reduce(data, None, initial=0) or np.fmin.reduce(data, None, initial=0)):
         raise Refusal(f"{path}: every voxel is zero or missing. Convert it again.")
 
 
@@ -96,9 +94,9 @@ def _stored_frames(image: Any, path: Path, frames: Iterable[int] | None) -> Iter
     try:
         with igzip.open(name) if is_gzip else ImageOpener(name) as file:
             for frame in range(math.prod(proxy.shape[3:])) if frames is None else frames:
-                place = shape, proxy.dtype, proxy.offset + int(frame) * size
-                one = ArrayProxy(file, (*place, proxy.slope, proxy.inter), mmap=False)
-                yield np.asarray(one, np.float32)
+                file.seek(proxy.offset + int(frame) * size)
+                stored = np.frombuffer(file.read(size), proxy.dtype).reshape(shape, order="F")
+                yield apply_read_scaling(stored, proxy.slope, proxy.inter)
             while is_gzip and file.read(2**20):  # the checksum is at the end
                 pass
     except _UNREADABLE as error:
@@ -107,7 +105,7 @@ def _stored_frames(image: Any, path: Path, frames: Iterable[int] | None) -> Iter
 
 def stored_affine(path: Path) -> Array:
     """Voxel to world for the axes as they are stored, which is what b-vectors refer to."""
-    return _world(open_image(path), path)
+    return _opened(path)[1]
 
 
 def _world(image: Any, path: Path) -> Array:

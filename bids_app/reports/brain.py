@@ -3,6 +3,7 @@
 from functools import cache, lru_cache
 
 import numpy as np
+from scipy.ndimage import affine_transform
 
 from bids_app import reference
 from bids_app.core.images import Array, Image
@@ -45,9 +46,15 @@ def draw_map(image: Image, threshold: float = 0.0, signed: bool = True) -> str:
 def _voxels(shape: tuple[int, ...], affine: tuple[float, ...]) -> list[Array]:
     """The voxel under each pixel of each view, or -1."""
     numbered = Image(np.arange(np.prod(shape)).reshape(shape), np.reshape(affine, (4, 4)))
-    return [np.nan_to_num(view.cut(numbered, order=0), nan=-1).astype(np.intp) for view in _VIEWS]
+    return [_cut(numbered, view, order=0, outside=-1) for view in _VIEWS]
 
 
 @cache
 def _backgrounds() -> list[Array]:
-    return [colour(0.7 * view.cut(reference.brain(), order=1), "gray") for view in _VIEWS]
+    return [colour(0.7 * _cut(reference.brain(), view, order=1), "gray") for view in _VIEWS]
+
+
+def _cut(image: Image, view: View, order: int, outside: float = 0) -> Array:
+    """By SciPy, since loading compiled code would take longer than a patient's page."""
+    to_voxels, shape = np.linalg.inv(image.affine) @ view.grid.affine, view.grid.shape
+    return affine_transform(image.data, to_voxels, output_shape=shape, order=order, cval=outside)[0]

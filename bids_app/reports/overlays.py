@@ -4,6 +4,7 @@ import numpy as np
 
 from bids_app.core.extraction import Overlay
 from bids_app.core.images import Array, Image
+from bids_app.imaging.resampling import resample
 from bids_app.reports.slices import View, colour, side_by_side
 
 _OUTLINE = (70, 220, 255)
@@ -19,7 +20,7 @@ def draw_overlay(overlay: Overlay) -> bytes:
         View(0, 2, (mid_x, y, mid_z)),
         View(1, 2, (x, mid_y, mid_z)),
     ]
-    slices = [view.cut(overlay.image, order=1) for view in views]
+    slices = [resample(overlay.image, view.grid).data[0] for view in views]
     seen = np.concatenate([values[np.isfinite(values)] for values in slices] + [np.zeros(1)])
     top = float(np.quantile(seen, 0.998)) or 1.0
     panels = []
@@ -27,7 +28,9 @@ def draw_overlay(overlay: Overlay) -> bytes:
         pixels = colour(values / top, overlay.colours)
         pixels[np.isnan(values)] = _MISSING
         if overlay.outlines is not None:
-            pixels[_edges(np.nan_to_num(view.cut(overlay.outlines, order=0)))] = _OUTLINE
+            pixels[_edges(resample(overlay.outlines, view.grid, order=0, fill=0).data[0])] = (
+                _OUTLINE
+            )
         panels.append(pixels)
     return side_by_side(panels, views, [])
 

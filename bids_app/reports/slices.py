@@ -1,11 +1,13 @@
 """Slices through images, drawn straight into pixels: many times quicker than a figure."""
 
 import io
+import math
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bids_app.core.images import Array, Image
+from bids_app.core.images import Array, Grid
 
 _SIDES = {0: ("L", "R"), 1: ("P", "A")}
 _HALF_WIDTH_MM = (80, 100)
@@ -20,26 +22,28 @@ class View(NamedTuple):
     pixel: float = 0.7
     half_height: float = 100
 
-    def cut(self, image: Image, order: int) -> Array:
-        """(rows, columns) values, NaN outside the image."""
-        from scipy.ndimage import map_coordinates
-
-        half = _HALF_WIDTH_MM[self.across], self.half_height
-        columns, rows = (np.arange(-extent, extent, self.pixel) for extent in half)
-        points = np.empty((3, len(rows), len(columns)))
-        points[:] = np.reshape(self.point, (3, 1, 1))
-        points[self.across] += columns
-        points[self.up] -= rows[:, None]
-        inverse = np.linalg.inv(image.affine)
-        voxels = np.tensordot(inverse[:3, :3], points, 1) + inverse[:3, 3, None, None]
-        return map_coordinates(image.data, voxels, np.float32, order=order, cval=np.nan)
+    @property
+    def grid(self) -> Grid:
+        """The pixels, as (1, rows, columns)."""
+        half = self.half_height, _HALF_WIDTH_MM[self.across]
+        affine = np.zeros((4, 4))
+        affine[:, 3] = *self.point, 1
+        affine[3 - self.up - self.across, 0] = 1
+        affine[self.up, [1, 3]] += -self.pixel, half[0]
+        affine[self.across, [2, 3]] += self.pixel, -half[1]
+        return Grid((1, *(math.ceil(2 * extent / self.pixel) for extent in half)), affine)
 
 
 def colour(values: Array, name: str) -> Array:
-    """Values from 0 to 1 as RGB bytes."""
+    """Values from 0 to 1 as RGB bytes. NaN takes the colour of 0."""
+    return _palette(name).take(np.fmin(np.fmax(values * 256, 0), 255).astype(np.intp), axis=0)
+
+
+@cache
+def _palette(name: str) -> Array:
     from matplotlib import colormaps
 
-    return colormaps[name](np.nan_to_num(values), bytes=True)[..., :3]
+    return colormaps[name](np.arange(256), bytes=True)[:, :3].copy()
 
 
 def side_by_side(
