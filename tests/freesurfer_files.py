@@ -41,3 +41,12 @@ def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     return path
+
+
+def write_cohort(folder, count):
+    """A subjects folder with everybody's stats files."""
+    for number in range(count):
+        home = folder / f"sub-{number:05d}/stats"
+        write(home / "aseg.stats", aseg_text(etiv=1.4e6 + number))
+        for side in ("lh", "rh"):
+            write(home / f"{side}.aparc.stats", aparc_text(side))

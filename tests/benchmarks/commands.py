@@ -1,43 +1,47 @@
 """Time the installed command, as a user's shell would."""
 
-import os
+import resource
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import suppress
 
-from tests.benchmarks.timing import Row
+import psutil
+
+from tests.benchmarks.timing import Row, megabytes
 
 
 def command(*arguments):
     return [sys.executable, "-m", "bids_app", *map(str, arguments)]
 
 
-def timed(feature, size, *arguments, nprocs=2, note=""):
+def timed(feature, size, *arguments, nprocs=2):
     """A row with the wall time, and the CPU time and peak memory of all the command's processes."""
-    import psutil
-
-    start = time.perf_counter()
-    process = subprocess.Popen(
-        command(*arguments, "--nprocs", nprocs), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
-    )
-    os.set_blocking(process.stderr.fileno(), False)
-    top, peak, log = psutil.Process(process.pid), 0, b""
-    before = os.times()
-    while process.poll() is None:
-        log += process.stderr.read() or b""
-        try:
-            peak = max(peak, sum(_own_memory(p) for p in (top, *top.children(recursive=True))))
-        except psutil.Error:
-            continue
-        time.sleep(min(0.25, 0.01 + (time.perf_counter() - start) / 50))
-    wall, after = time.perf_counter() - start, os.times()
-    if process.returncode:
-        raise RuntimeError((log + (process.stderr.read() or b"")).decode())
-    cpu = sum(after[2:4]) - sum(before[2:4])
-    return Row(f"command: {feature}", size, cpu, note=note, wall=wall, peak_mb=peak / 1e6)
+    with tempfile.TemporaryFile() as log:
+        start, before, peak = time.perf_counter(), _children_seconds(), 0
+        process = psutil.Popen(
+            command(*arguments, "--nprocs", nprocs), stdout=subprocess.DEVNULL, stderr=log
+        )
+        while process.poll() is None:
+            peak = max(peak, _memory(process))
+            with suppress(psutil.TimeoutExpired):
+                process.wait(min(0.25, 0.01 + (time.perf_counter() - start) / 50))
+        wall, cpu = time.perf_counter() - start, _children_seconds() - before
+        if process.wait():
+            log.seek(0)
+            raise RuntimeError(log.read().decode())
+    return Row(feature, size, cpu, wall=wall, peak_mb=peak, through="command")
 
 
-def _own_memory(process):
-    """Resident memory, less what is mapped from files and can be dropped."""
-    memory = process.memory_info()
-    return memory.rss - getattr(memory, "shared", 0)
+def _children_seconds():
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def _memory(top):
+    """Shared pages count once, and those mapped from files, which can be dropped, not at all."""
+    try:
+        processes = top, *top.children(recursive=True)
+        return sum(megabytes(f"{process.pid}/smaps_rollup", "Pss_Anon") for process in processes)
+    except (psutil.Error, OSError, TypeError):  # one has just ended
+        return 0

@@ -1,4 +1,4 @@
-"""Upstream volumes and diffusion: speed beside dipy, and accuracy on phantoms and real scans."""
+"""Diffusion: accuracy on phantoms and real scans, beside dipy."""
 
 import os
 import tempfile
@@ -12,38 +12,29 @@ from bids_app.core.extraction import Context
 from bids_app.core.images import Image
 from bids_app.core.settings import ParticipantOptions
 from bids_app.dataset import diffusion as diffusion_files
-from bids_app.dataset import volumes as volume_files
 from bids_app.dataset.diffusion_images import read_maps
 from bids_app.dataset.layout import Index, find_datasets
-from bids_app.features import diffusion, volumes
+from bids_app.features import diffusion
 from bids_app.features.tensors import fit_tensors
 from bids_app.imaging.masks import brain_mask
 from bids_app.imaging.motion import displacements, estimate_motion, undo_motion
 from bids_app.imaging.resampling import resample
 from tests import diffusion_phantom as phantom
+from tests.benchmarks.peers import dipy_tensors
 from tests.benchmarks.timing import Row, cpu_seconds, main
-from tests.freesurfer_files import aparc_text, aseg_text, brainstem_text, write
 
-PEER_VOLUMES = 2
 BESIDE_CSF = ("caudate", "thalamus", "midbrain", "pons", "cerebellar_white_matter")
 
 
-def measure_all(root, find, measure):
+def measure_all(root):
     options = ParticipantOptions()
     index = Index(find_datasets(root, options))
-    sources = [source for label in index.labels for source in find(index.person(label), options)]
-    return [found for source in sources for found in measure(source, Context())]
-
-
-def stats_files(root, people):
-    for number in range(people):
-        folder = root / f"sub-{number}"
-        write(folder / "stats/aseg.stats", "#\n" * 70 + aseg_text(dict.fromkeys(range(4, 49), 9)))
-        write(folder / "mri/brainstemSsVolumes.v13.txt", brainstem_text())
-        for hemi in ("lh", "rh"):
-            write(folder / f"stats/{hemi}.aparc.stats", aparc_text(hemi))
-    found, seconds = cpu_seconds(measure_all, root, volume_files.find, volumes.measure)
-    return Row("find and read stats files", f"{len(found)} people", seconds)
+    sources = [
+        source
+        for label in index.labels
+        for source in diffusion_files.find(index.person(label), options)
+    ]
+    return [found for source in sources for found in diffusion.measure(source, Context())]
 
 
 def motion_error(scan, truth):
@@ -55,23 +46,6 @@ def motion_error(scan, truth):
     return *errors, points
 
 
-def dipy_peer(scan, truth, points):
-    """dipy's motion correction on a sample of volumes, and its tensor fit; seconds and error."""
-    import nibabel as nib
-    from dipy.align import motion_correction
-    from dipy.core.gradients import gradient_table
-    from dipy.reconst.dti import TensorModel
-
-    data, few = np.stack([volume.data for volume in scan.volumes], axis=-1), PEER_VOLUMES + 1
-    image = nib.Nifti1Image(data[..., :few], scan.volumes[0].affine)
-    table = gradient_table(scan.bvals[:few], bvecs=scan.directions[:few])
-    (_, matrices), aligning = cpu_seconds(motion_correction, image, table)
-    model = TensorModel(gradient_table(scan.bvals, bvecs=scan.directions))
-    _, fitting = cpu_seconds(model.fit, data, mask=brain_mask(*scan.volumes[:2]))
-    errors = displacements(np.linalg.inv(truth[:few]) @ np.moveaxis(matrices, 2, 0), points)
-    return aligning * (len(scan.bvals) - 1) / PEER_VOLUMES + fitting, errors[1:].mean()
-
-
 def raw_series(root, spacing, count, peer=False):
     """From the file to the features, on a moving head with enlarged ventricles."""
     head, raised = (
@@ -81,9 +55,7 @@ def raw_series(root, spacing, count, peer=False):
     moves = phantom.movements(phantom.scheme(count)[1], phantom.centre_of(head), seed=7)
     scan = phantom.series(head, spacing, count, raised=raised, moves=moves, seed=7)
     phantom.write_series(root / "sub-01/dwi/sub-01_dwi", scan)
-    if not peer:  # the first scan of a batch loads the template and the compiled code
-        measure_all(root, diffusion_files.find, diffusion.measure)
-    (found,), seconds = cpu_seconds(measure_all, root, diffusion_files.find, diffusion.measure)
+    (found,), seconds = cpu_seconds(measure_all, root)
     before, after, points = motion_error(scan, moves)
 
     def excess(region, side="both"):
@@ -97,9 +69,9 @@ def raw_series(root, spacing, count, peer=False):
     )
     row = Row("raw DWI to features", f"{spacing:g} mm, {count} directions", seconds, note=note)
     if peer:
-        row.peer = f"dipy motion correction ({PEER_VOLUMES} volumes, extrapolated) + fit"
-        row.peer_seconds, error = dipy_peer(scan, moves, points)
-        row.note += f"; dipy leaves {error:.2f} mm"
+        matrices, _ = dipy_tensors(scan)
+        errors = displacements(np.linalg.inv(moves[: len(matrices)]) @ matrices, points)
+        row.note += f"; dipy leaves {errors[1:].mean():.2f} mm"
     return row
 
 
@@ -142,10 +114,8 @@ def real_moved(scan):
 
 
 def run(scale=1):
-    """Scale multiplies the people with stats files. A diffusion scan has no larger size."""
     with tempfile.TemporaryDirectory() as folder:
         rows = [
-            stats_files(Path(folder, "stats"), 1000 * scale),
             raw_series(Path(folder, "coarse"), 4.0, 12),
             raw_series(Path(folder, "fine"), 2.0, 64, peer=True),
             still_series(1000),

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import softmax
 
 from bids_app.evaluation.comparison import compare_methods
-from bids_app.evaluation.metrics import score, summarise
+from bids_app.evaluation.metrics import summarise
 from tests.benchmarks.timing import Row, cpu_seconds, main
 
 # Class sizes, features, and the distance between class means in standard deviations.
@@ -92,19 +92,8 @@ def null_rate(scheme, distance, trials):
     return rejected / trials
 
 
-def timings(scale):
-    rng = np.random.default_rng(0)
-    y, p = rng.integers(3, size=900 * scale), rng.dirichlet(np.ones(3), 900 * scale)
-    rows, n = np.arange(len(y)), 90 * scale
-    _, one = cpu_seconds(lambda: [score(y[:n], p[:n], "abc") for _ in range(200)])
-    _, whole = cpu_seconds(
-        summarise, y[rows % n], p, "abc", rows % n, rows * 50 // len(y), cross_validated=True
-    )
-    return [Row("score", f"{n} people", one / 200), Row("summarise", f"{n}, 50 splits", whole)]
-
-
 def run(scale=1):
-    rows = timings(scale)
+    rows = []
     for scheme in ("10-fold", "50 splits", "test"):
         for name, cohort in COHORTS.items():
             shares, seconds = cpu_seconds(coverage, cohort, scheme, 400)

@@ -1,6 +1,6 @@
 """The multimodal classifier against the papers' learners, other designs and the known optimum.
 
-The design was chosen on seeds under 2,000, where these start. Scale 10 only times larger fits.
+The design was chosen on seeds under 2,000, where these start.
 """
 
 import os
@@ -13,15 +13,13 @@ from bids_app.learning.multimodal import MultimodalClassifier
 from bids_app.learning.novelty import NoveltyDetector
 from tests.benchmarks import multimodal_tasks as tasks
 from tests.benchmarks.timing import Row, cpu_seconds, main
-from tests.feature_cohorts import World, balanced, calibration_error, optimal_set_size
+from tests.feature_cohorts import balanced, calibration_error, optimal_set_size
 
 SEED = 2000
 DRAWS = {30: 6, 100: 4, 300: 3}  # cohorts of each size from each kind of world
 
 
 def run(scale=1):
-    if scale > 1:
-        return [*speed(69 * scale, shape=True), *speed(320 * scale, shape=False)]
     simulated = {
         f"simulated {name}, {n}": [tasks.simulated(name, n, SEED + r, 400) for r in range(draws)]
         for name in tasks.WORLDS
@@ -29,8 +27,6 @@ def run(scale=1):
     }
     real = tasks.real_tasks(SEED, repeats=3)
     return [
-        *speed(30, shape=True),
-        *speed(270, shape=True),
         *(against_papers(name, trials) for name, trials in (simulated | real).items()),
         *candidates(simulated, real),
         *(
@@ -41,16 +37,6 @@ def run(scale=1):
         shuffled(),
         *(false_alarms(n) for n in (25, 100, 300)),
     ]
-
-
-def speed(n, shape):
-    signal = tasks.REGIONAL | ({"shape": 2} if shape else {})
-    old, new, layout = World(signal, voxels=n + 30, seed=SEED).cohort(n, 30, SEED)
-    trial = tasks.Trial(old.X, old.y, new.X, new.y, layout)
-    ours = np.median([cpu_seconds(tasks.ours, trial)[1] for _ in range(9 if n < 500 else 1)])
-    tasks.paper_learner(TunedLogistic(), tasks.simulated("gaps", 30, 0, 9))  # compiles
-    peer = cpu_seconds(tasks.paper_learner, TunedLogistic(), trial, "all")[1]
-    yield Row("fit, and predict 30", "{} x {}".format(*old.X.shape), ours, "TunedLogistic", peer)
 
 
 def accuracies(classifier, trials):

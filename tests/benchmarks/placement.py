@@ -4,7 +4,6 @@ The scans are real group means, given a pose, a grid, noise, a cut field of view
 """
 
 import os
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -23,17 +22,16 @@ from bids_app.imaging.pyramids import centre_of_mass
 from bids_app.imaging.resampling import resample
 from bids_app.imaging.smoothing import sharpen
 from tests import tracer_scans as scans
+from tests.benchmarks.peers import ants_affine
 from tests.benchmarks.timing import Row, cpu_seconds, main
 
 LESIONS = (None, ("L", 0.9), None, ("R", 0.6))
 CUTS = ((0, 0), (0, 0), (25, 0), (15, 10), (0, 15))
 SEEN_BY_PEER = 3
 FIRST_SEED = 100
-LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
 def run(scale=1):
-    os.environ["ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"] = "1"
     data = Path(os.environ["PARKDX_TEST_DATA"])
     scans.measure_scan(scans.make_scan(data, "dmfp").image)  # compile, and load the reference
     rows = [row for name in scans.TRACERS for row in tracer_rows(data, name, 12 * scale)]
@@ -47,7 +45,7 @@ def tracer_rows(data, name, count):
     ]
     fits, seconds = cpu_seconds(lambda: [place(find_head(s.image)).fit.matrix for s in made])
     sample = made[:SEEN_BY_PEER]
-    peers, peer_seconds = cpu_seconds(lambda: [ants_affine(s.image) for s in sample])
+    peers, peer_seconds = zip(*(ants_affine(s.image) for s in sample), strict=True)
     ours, theirs = (
         np.array([scans.striatal_positions(m, s) for m, s in zip(found, made, strict=False)])
         for found in (fits, peers)
@@ -58,7 +56,7 @@ def tracer_rows(data, name, count):
         f"given position; on the peer's {len(sample)} scans {spread(ours[: len(sample)])} against "
         f"{spread(theirs)}"
     )
-    peer = "ANTsPy Affine", peer_seconds / len(sample)
+    peer = "ANTsPy Affine", np.mean(peer_seconds)
     yield Row(f"place {name}", f"each of {count}", seconds / count, *peer, note)
 
     tracer = scans.TRACERS[name]
@@ -142,25 +140,6 @@ def putamen_centres(atlas):
 def spread(positions):
     distances = np.linalg.norm(positions - positions.mean(axis=0), axis=2)
     return f"{distances.mean():.2f}/{distances.max():.2f}"
-
-
-def ants_affine(image):
-    """The default affine registration to the same template, as a template-to-scan matrix."""
-    import ants
-
-    def convert(image):
-        affine, spacing = LPS @ image.affine, image.grid.spacing
-        data = np.nan_to_num(image.data).astype(np.float32)
-        return ants.from_numpy(data, tuple(affine[:3, 3]), tuple(spacing), affine[:3, :3] / spacing)
-
-    fixed = convert(resample(reference.head(), reference.head_grid(2.0)))
-    with tempfile.TemporaryDirectory() as folder:
-        found = ants.registration(fixed, convert(image), "Affine", outprefix=f"{folder}/")
-        transform = ants.read_transform(found["fwdtransforms"][0])
-    matrix, centre = np.eye(4), transform.fixed_parameters
-    matrix[:3, :3] = transform.parameters[:9].reshape(3, 3)
-    matrix[:3, 3] = transform.parameters[9:] + centre - matrix[:3, :3] @ centre
-    return LPS @ matrix @ LPS
 
 
 if __name__ == "__main__":

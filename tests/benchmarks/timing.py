@@ -1,11 +1,25 @@
-"""What every benchmark shares. Each module offers `run(scale) -> list[Row]`."""
+"""What every benchmark shares. Each module offers `run(scale)`, which gives `Row`s."""
 
 import argparse
-import resource
+import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from threadpoolctl import threadpool_limits
+
+TITLES = (
+    "Feature",
+    "Through",
+    "Size",
+    "Wall s",
+    "CPU-s",
+    "MB",
+    "Peer",
+    "Its CPU-s",
+    "Ratio",
+    "Note",
+)
 
 
 @dataclass
@@ -20,6 +34,10 @@ class Row:
     note: str = ""
     wall: float | None = None
     peak_mb: float | None = None
+    through: str = "Python"
+
+    def against(self, peer, seconds, note=""):
+        return replace(self, peer=peer, peer_seconds=seconds, note=note or self.note)
 
 
 def cpu_seconds(function, *args, **kwargs):
@@ -30,32 +48,37 @@ def cpu_seconds(function, *args, **kwargs):
         return result, time.process_time() - start
 
 
+def called(feature, size, function, *args):
+    """(result, its row). Memory is how far the call raised the process's, and needs Linux."""
+    with threadpool_limits(1):
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before, wall, cpu = megabytes("self/status", "VmHWM"), time.monotonic(), time.process_time()
+        result = function(*args)
+        wall, cpu = time.monotonic() - wall, time.process_time() - cpu
+    peak = megabytes("self/status", "VmHWM") - before
+    return result, Row(feature, size, cpu, wall=wall, peak_mb=peak)
+
+
+def megabytes(file, key):
+    return int(re.search(rf"{key}:\s*(\d+)", Path("/proc", file).read_text())[1]) * 1024 / 1e6
+
+
 def show(rows, header=True):
-    """A row that ran in this process, on one thread, has the process's peak memory so far."""
     if header:
-        titles = (
-            "feature",
-            "size",
-            "wall s",
-            "CPU-s",
-            "peak MB",
-            "peer",
-            "peer CPU-s",
-            "ratio",
-            "note",
-        )
-        print(f"| {' | '.join(titles)} |\n|" + "---|" * len(titles), flush=True)
-    own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+        print(f"| {' | '.join(TITLES)} |\n|" + "---|" * len(TITLES), flush=True)
     for row in rows:
-        peak = f"{row.peak_mb:.0f}" if row.peak_mb else f"<{own_peak:.0f}" * bool(row.seconds)
-        ratio = f"{row.peer_seconds / row.seconds:.1f}x" if row.peer_seconds else ""
-        times = [_time(value) for value in (row.wall, row.seconds, row.peer_seconds)]
-        cells = (row.feature, row.size, *times[:2], peak, row.peer, times[2], ratio, row.note)
+        peak = "" if row.peak_mb is None else f"{row.peak_mb:,.0f}"
+        ratio = f"{_number(row.peer_seconds / row.seconds)}x" if row.peer_seconds else ""
+        ours = _number(row.wall), _number(row.seconds), peak
+        peer = row.peer, _number(row.peer_seconds), ratio
+        cells = row.feature, row.through, row.size, *ours, *peer, row.note
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def _time(seconds):
-    return "" if not seconds else f"{seconds:,.0f}" if seconds >= 100 else f"{seconds:.3g}"
+def _number(value):
+    if not value:
+        return ""
+    return f"{value:,.0f}" if value >= 10 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
 
 
 def main(run):

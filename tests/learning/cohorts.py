@@ -35,3 +35,16 @@ def regions(n, shares=(39, 48), seed=0, sides=(10, 10, 7, 10, 13), effect=0.7):
         blocks.append(np.linalg.qr(voxels.T, mode="r").T)
     groups = [group for group, block in enumerate(blocks) for _ in range(block.shape[1])]
     return np.hstack(blocks), y, groups
+
+
+def shapes(sizes, effect, seed, fresh=1, columns=1000):
+    """(X, y) to train on, and `fresh` more of each class, with variances that fall as 1 / rank."""
+    rng = np.random.default_rng(seed)
+    classes = np.arange(len(sizes))
+    y = np.concatenate([np.repeat(classes, sizes), np.repeat(classes, fresh)])
+    spread = np.arange(1, columns + 1) ** -0.5
+    means = rng.normal(size=(len(sizes), columns)) * effect * spread
+    X = rng.normal(size=(len(y), columns)) * spread + means[y]
+    X = np.linalg.qr(X.T, mode="r").T.copy()
+    n = sum(sizes)
+    return X[:n], y[:n], X[n:], y[n:]

@@ -12,7 +12,8 @@ from bids_app.core.errors import Refusal
 from bids_app.learning import laplace
 from bids_app.learning.convergence import diagnose
 from bids_app.learning.gaussian_process import MultinomialGP, match_quantiles
-from tests.benchmarks.sampler import CONTRASTS, cohort
+from tests.benchmarks.sampler import CONTRASTS
+from tests.learning.cohorts import cohort
 
 METHODS = pytest.mark.parametrize("method", ["mcmc", "laplace"])
 

@@ -1,116 +1,85 @@
-"""A 1 mm T1w scan from file to every output, and with --peer, ANTsPy on the same scan.
+"""One kind of scan from file to features, by command and in a running Python, beside its peer.
 
-The peer takes several minutes. Both carry the same atlas to the scan, and are scored against the
-scan's FreeSurfer labels.
+The T1w and PET rows need real scans. At a larger scale a command measures that many copies.
 """
 
 import os
-import resource
-import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
-import nibabel as nib
 import numpy as np
 
-from bids_app import reference
-from bids_app.core.images import Atlas, Image
+from bids_app import cli
+from bids_app.core.images import Atlas
 from bids_app.dataset.images import load_image
-from bids_app.dataset.output_images import write_image, write_map
-from bids_app.features import shape_template
-from bids_app.features.anatomy import Structural, measure_structural
+from bids_app.dataset.output_images import write_image
 from bids_app.imaging.resampling import resample
-from bids_app.imaging.smoothing import coarsen
-from bids_app.reports.overlays import draw_overlay
-from tests import heads
-from tests.benchmarks.timing import Row, cpu_seconds, main
+from bids_app.reference.names import REGIONS
+from tests import diffusion_phantom as phantom
+from tests import heads, tracer_scans
+from tests.benchmarks import peers
+from tests.benchmarks.commands import timed
+from tests.benchmarks.timing import called, main
 
 FREESURFER = ((12, 51), (11, 50), (13, 52), (10, 49), (14,), (15,), (16,), (7, 46))
-OTHERS = (
-    "freesurfer/7.2/mri/norm.mgz",
-    "scans/sub-xa30/anat/sub-xa30_T1w.nii.gz",
-    "scans/sub-forrest/anat/sub-forrest_T1w.nii.gz",
-)
 
 
-def ours(image, folder):
-    found = measure_structural(Structural(load_image(image)))
-    assert not found.failure, found.failure
-    for kind, item in found.maps.items():
-        write_map(folder / kind, item, {})
-    for overlay in found.overlays:
-        draw_overlay(overlay)
-    return found
+def both_ways(feature, folder, scale):
+    """The first call in this process, which compiles and loads the reference, is not timed."""
+    bids, arguments = str(folder / "bids"), ["participant", "--nprocs", "1"]
+    if scale == 1:
+        assert cli.main([bids, str(folder / "first"), *arguments]) == 0
+        yield called(feature, "1", cli.main, [bids, str(folder / "again"), *arguments])[1]
+    yield timed(feature, str(scale), bids, folder / "out", "participant")
 
 
-def peer(scan, folder):
-    """ANTsPy's defaults for N4, a three-class Atropos and SyN. Returns the atlas on the scan."""
-    os.environ["ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"] = "1"
-    import ants
-
-    def converted(image):
-        path = folder / "ants.nii"
-        nib.save(nib.Nifti1Image(image.data.astype(np.float32), image.affine), path)
-        return ants.image_read(str(path))
-
-    regions = reference.regions()
-    image, template, labels = map(converted, (scan, reference.head(), regions.labels))
-
-    def pipeline():
-        corrected = ants.n4_bias_field_correction(image)
-        ants.atropos(corrected, ants.get_mask(corrected), i="kmeans[3]", m="[0.2,1x1x1]")
-        warp = ants.registration(template, corrected, "SyN", outprefix=str(folder / "ants"))
-        return ants.apply_transforms(
-            image, labels, warp["invtransforms"], "nearestNeighbor", whichtoinvert=[True, False]
-        )
-
-    moved, seconds = cpu_seconds(pipeline)
-    return Atlas("ants", Image(moved.numpy().astype(int), scan.affine), regions.regions), seconds
-
-
-def dice(atlas, truth):
-    labels = resample(truth, atlas.labels.grid, order=0).data
-    return np.mean(heads.overlaps(atlas, labels, FREESURFER))
-
-
-def other_scan(name, folder):
-    found, seconds = cpu_seconds(ours, Path(os.environ["PARKDX_TEST_DATA"], name), folder)
-    return Row("T1w to every output", name, seconds, note=f"fit {found.quality['fit']:.2f}")
-
-
-def run(scale=1, with_peer=False):
-    source = Path(os.environ["PARKDX_TEST_DATA"], "freesurfer/5.1/mri")
+def t1w(folder, data, scale):
+    """Both carry the same atlas to the scan, and are scored against its FreeSurfer labels."""
+    source = data / "freesurfer/5.1/mri"
     scan, truth = load_image(source / "orig.mgz"), load_image(source / "aparc+aseg.mgz")
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        coarse = write_image(folder / "coarse.nii.gz", coarsen(scan, 2.5, 2.5)[0])
-        _, first = cpu_seconds(ours, source / "orig.mgz", folder)
-        found, seconds = cpu_seconds(ours, source / "orig.mgz", folder)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        note = f"Dice {dice(found.anatomy().atlas, truth):.3f}; peak {peak:.2f} GB"
-        row = Row("T1w to every output", "1 mm, 256^3", seconds, note=note)
-        ours(coarse, folder)
-        _, quick = cpu_seconds(ours, coarse, folder)
-        others = [other_scan(name, folder) for name in OTHERS]
-        if with_peer:
-            atlas, row.peer_seconds = peer(scan, folder)
-            row.peer = "ANTsPy N4 + Atropos + SyN"
-            row.note += f"; peer's Dice {dice(atlas, truth):.3f}"
-    people = [{kind: item.image for kind, item in found.maps.items()}] * 3 * scale
-    template, building = cpu_seconds(shape_template.build, people)
-    _, registering = cpu_seconds(lambda: [shape_template.register(p, template) for p in people])
-    each = f"{(building + registering) / len(people):.2f} CPU-s a person"
-    return [
-        row,
-        Row("the same, first in its process", "1 mm, 256^3", first),
-        Row("T1w to every output", "2.5 mm", quick),
-        *others,
-        Row("study template: build, register", f"{len(people)}", building + registering, note=each),
-    ]
+    for number in range(scale):
+        write_image(folder / f"bids/sub-{number}/anat/sub-{number}_T1w.nii.gz", scan)
+
+    def dice(atlas):
+        labels = resample(truth, atlas.labels.grid, order=0).data
+        return np.mean(heads.overlaps(atlas, labels, FREESURFER))
+
+    rows = list(both_ways("1 mm T1w to every output", folder, scale))
+    if scale > 1:
+        return rows
+    ours = Atlas("ours", load_image(next(folder.glob("out/sub-0/anat/*_dseg.nii.gz"))), REGIONS)
+    theirs, seconds = peers.ants_regions(scan)
+    note = f"Dice {dice(ours):.2f} against {dice(theirs):.2f}"
+    return [row.against("ANTsPy N4, Atropos and SyN", seconds, note) for row in rows]
+
+
+def spect(folder, data, scale):
+    scans = [tracer_scans.make_scan(data, "fpcit-a", seed=430 + n).image for n in range(scale)]
+    for number, scan in enumerate(scans):
+        write_image(folder / f"bids/sub-{number}/spect/sub-{number}_trc-FPCIT_spect.nii.gz", scan)
+    rows = list(both_ways("SPECT to features and page", folder, scale))
+    seconds = peers.ants_affine(scans[0])[1] * scale
+    return [row.against("ANTsPy `Affine`, from 1 scan", seconds) for row in rows]
+
+
+def dwi(folder, _, scale):
+    head = phantom.head(5.0)
+    moves = phantom.movements(phantom.scheme(60)[1], phantom.centre_of(head), seed=44)
+    scan = phantom.series(head, 2.1, 60, moves=moves, seed=44)
+    for number in range(scale):
+        phantom.write_series(folder / f"bids/sub-{number}/dwi/sub-{number}_dwi", scan)
+    rows = list(both_ways("2.1 mm DWI of 60 directions to features", folder, scale))
+    seconds = peers.dipy_tensors(scan)[1] * scale
+    peer = f"dipy's motion correction, from {peers.DIPY_VOLUMES} volumes, and fit"
+    return [row.against(peer, seconds) for row in rows]
+
+
+def run(scale=1):
+    data = os.environ.get("PARKDX_TEST_DATA")
+    for kind in (spect, t1w, dwi) if data else (dwi,):
+        with tempfile.TemporaryDirectory() as folder:
+            yield from kind(Path(folder), Path(data or ""), scale)
 
 
 if __name__ == "__main__":
-    if with_peer := "--peer" in sys.argv:
-        sys.argv.remove("--peer")
-    main(partial(run, with_peer=with_peer))
+    main(run)
