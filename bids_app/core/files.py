@@ -28,9 +28,7 @@ def writing(path: Path) -> Iterator[Path]:
         if not path.exists():  # otherwise another job wrote this file, and swept ours away
             raise
     except BaseException:
-        with suppress(OSError):
-            partial.unlink(missing_ok=True)
-            attempts.rmdir()
+        partial.unlink(missing_ok=True)  # the folder stays: another job may be about to use it
         raise
     shutil.rmtree(attempts, ignore_errors=True)
 

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
@@ -18,13 +19,7 @@ Spread = Callable[[Callable[[Any], None], list[Any]], Iterable[None]]
 
 @contextmanager
 def processes(count: int) -> Iterator[Spread]:
-    """On Linux the workers are forked, and so need not import the scientific stack again."""
     from concurrent.futures import BrokenExecutor, as_completed
-
-    from joblib.externals.loky import ProcessPoolExecutor
-
-    context = multiprocessing.get_context("fork") if sys.platform == "linux" else None
-    pool = ProcessPoolExecutor(count, context=context, initializer=_start, initargs=(os.getpid(),))
 
     def spread(function: Callable[[Any], None], items: list[Any]) -> Iterator[None]:
         try:
@@ -37,12 +32,26 @@ def processes(count: int) -> Iterator[Spread]:
                 Exit.TEMPORARY,
             ) from error
 
-    try:
-        yield spread
-    except BaseException:
-        pool.shutdown(kill_workers=True)
-        raise
-    pool.shutdown()
+    others = set(multiprocessing.active_children())
+    with _pool(count) as pool:
+        try:
+            yield spread
+        except BaseException:
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.kill()
+            raise
+
+
+def _pool(count: int) -> Any:
+    """Forked workers need not import the scientific stack again, but only Linux forks safely."""
+    start: dict[str, Any] = {"initializer": _start, "initargs": (os.getpid(),)}
+    if sys.platform == "linux":
+        from concurrent.futures import ProcessPoolExecutor
+
+        return ProcessPoolExecutor(count, multiprocessing.get_context("fork"), **start)
+    from joblib.externals import loky
+
+    return loky.ProcessPoolExecutor(count, **start)
 
 
 @contextmanager
@@ -70,10 +79,8 @@ def cluster(address: str) -> Iterator[Spread]:
 
 
 def _start(parent: int) -> None:
-    """End this worker when the command that started it is killed, and not for filling caches."""
-    from joblib.externals.loky import process_executor
-
-    process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize
+    """Leave Ctrl-C to the command that started this worker, and end when that is killed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.freeze()  # collecting the parent's objects would copy its memory
 
     def watch() -> None:

@@ -1,12 +1,17 @@
 """Many jobs in one folder, kills, and a Dask cluster on loopback."""
 
+import os
+import signal
 import subprocess
 import threading
 import time
+from types import SimpleNamespace
 
 import psutil
+import pytest
 from distributed import LocalCluster
 
+from bids_app.core.errors import Exit
 from tests.benchmarks.commands import command
 from tests.studies import parkdx, snapshot, table_study
 from tests.workflows.test_participants import stats_study
@@ -85,3 +90,25 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_numbers(tmp_path):
     assert done_at_kill[0] < len(permutations(output))
     assert snapshot(output) == snapshot(tmp_path / "local")
     assert snapshot(tmp_path / "stats/out") == snapshot(tmp_path / "stats/local")
+
+
+@pytest.mark.parametrize(("victim", "code"), [("everyone", 130), ("a worker", Exit.TEMPORARY)])
+def test_an_interruption_ends_with_one_line_and_no_worker(tmp_path, victim, code):
+    arguments = *table_study(tmp_path), "--permutations", 5000, "--nprocs", 2
+    process = psutil.Popen(command(*arguments), stderr=subprocess.PIPE, start_new_session=True)
+    wait_for(lambda: permutations(tmp_path / "out"))
+    workers = process.children()
+    os.killpg(process.pid, signal.SIGINT) if victim == "everyone" else workers[0].kill()
+    said = process.communicate(timeout=60)[1].decode()
+    assert process.returncode == code
+    assert "Traceback" not in said
+    assert "Finished work is kept" in said.splitlines()[-1]
+    assert not any(worker.is_running() for worker in workers)
+
+
+def test_workers_that_are_not_forked_write_the_same_files(tmp_path, monkeypatch):
+    bids, output, level = stats_study(tmp_path)
+    monkeypatch.setattr("bids_app.core.workers.sys", SimpleNamespace(platform="darwin"))
+    assert parkdx(bids, output, level, "--nprocs", 2) == 0
+    assert parkdx(bids, tmp_path / "serial", level) == 0
+    assert snapshot(output) == snapshot(tmp_path / "serial")
