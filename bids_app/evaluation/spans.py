@@ -1,11 +1,12 @@
 """Wide blocks of voxels as a few exact coordinates."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.fft import dct, idct
+from scipy.linalg import lapack, solve_triangular
 
 from bids_app.core.images import Array
 from bids_app.evaluation.voxels import VoxelRegion, open_store
@@ -46,17 +47,20 @@ class Span:
     This is a rotation: it keeps every distance and inner product, so a linear or distance-based
     learner gives the answer that it would give on the voxels, whoever else is in the span. A last
     coordinate, zero here, takes the part of a new person's voxels that lies outside.
+
+    The basis comes from a pivoted Cholesky factor of the people's inner products.
     """
 
     def __init__(self, path: str, voxels: VoxelRegion, rows: Array, present: Array) -> None:
         self.path, self.voxels, self.rows, self.present = path, voxels, rows, present
-        centred = (chunk - chunk.mean(axis=0) for chunk in self._chunks())
-        if len(voxels.columns) < present.sum():  # the same axes, from the smaller product
-            X = np.hstack(list(centred))
-            self._lengths, axes = _principal(X.T @ X)
-            self._vectors = X @ (axes / self._lengths)
-        else:
-            self._lengths, self._vectors = _principal(sum(chunk @ chunk.T for chunk in centred))
+        gram: Any = sum(chunk @ chunk.T for chunk in map(_centred, self._chunks()))
+        factor, order, rank, _ = lapack.dpstrf(gram.T, 1e-10 * gram.max(), lower=1, overwrite_a=1)
+        factor = np.tril(factor[:, :rank])
+        self._pivots, self._corner = order[:rank] - 1, factor[:rank]
+        #: (rows, rank + 1), NaN for the people who lack this map.
+        self.coordinates = np.full((len(rows), rank + 1), np.nan)
+        self.coordinates[present, -1] = 0
+        self.coordinates[np.flatnonzero(present)[order - 1], :-1] = _turned(dct, factor)
 
     def _chunks(self) -> Iterator[Array]:
         store, columns, rows = open_store(self.path), self.voxels.columns, self.rows[self.present]
@@ -67,21 +71,16 @@ class Span:
                 chunk[place] = store[row].take(wanted)
             yield chunk
 
-    @cached_property
-    def coordinates(self) -> Array:
-        """(rows, rank + 1), NaN for the people who lack this map."""
-        values = np.full((len(self.rows), len(self._lengths) + 1), np.nan)
-        values[self.present] = np.pad(self._vectors * self._lengths, ((0, 0), (0, 1)))
-        return values
-
     def voxel_weights(self, weights: Array) -> Array:
         """(m, rank + 1) weights of coordinates as (m, voxels) weights."""
-        mixing = weights[:, :-1] @ (self._vectors / self._lengths).T
-        return np.hstack([mixing @ (chunk - chunk.mean(axis=0)) for chunk in self._chunks()])
+        plain = _turned(idct, weights[:, :-1])
+        mixing = np.zeros((len(weights), self.present.sum()))
+        mixing[:, self._pivots] = solve_triangular(self._corner, plain.T, "T", lower=True).T
+        return np.hstack([mixing @ _centred(chunk) for chunk in self._chunks()])
 
     def projection(self, weights: Array | None = None) -> Projection:
         """The way from voxels to coordinates, or only to those that these `weights` see."""
-        rank = len(self._lengths)
+        rank = len(self._pivots)
         directions = np.eye(rank)
         if weights is not None:
             if not weights[:, :-1].any():
@@ -94,8 +93,11 @@ class Span:
         return Projection(mean.astype(np.float32), basis.astype(np.float32, order="C"), rotation)
 
 
-def _principal(gram: Any) -> tuple[Array, Array]:
-    """The lengths and directions of the axes along which anything varies."""
-    values, vectors = np.linalg.eigh(gram)
-    kept = values > 1e-10 * values[-1]
-    return np.sqrt(values[kept]), vectors[:, kept]
+def _centred(chunk: Array) -> Array:
+    chunk -= chunk.mean(axis=0)
+    return chunk
+
+
+def _turned(transform: Callable[..., Array], rows: Array) -> Array:
+    """A fixed rotation, so that no coordinate is zero for some people by construction."""
+    return transform(rows, norm="ortho") if rows.size else rows

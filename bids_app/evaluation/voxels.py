@@ -64,7 +64,7 @@ def to_vector(image: Image, kind: str) -> Array:
     fits = image.grid.shape == grid.shape and image.data.size == np.prod(grid.shape) * components
     if not fits or not np.allclose(image.affine, grid.affine, atol=1e-3):
         raise Refusal(f"not a {kind} map on parkdx's grid. Run the participant level again.")
-    return image.data.reshape(-1, components)[_stored_voxels(kind)[0]].astype(np.float32).ravel()
+    return image.data.reshape(-1, components).take(_stored_voxels(kind)[0], 0).astype("f4").ravel()
 
 
 def to_image(vector: Array, kind: str) -> Image:

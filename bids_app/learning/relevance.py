@@ -15,6 +15,7 @@ from bids_app.learning.positive_definite import cholesky, invert
 
 STEPS = 3  # stopping early is a further pull towards the first guess
 POOLING = 0.5  # the prior's weight, in well-determined coefficients for each block
+MOST_ROWS = 800  # that a fold learns the variances of as many columns from: it costs their cube
 KERNEL_COST = 20  # keeping a block's kernel costs about as much as this many more rows
 
 
@@ -40,21 +41,28 @@ def relevance_regression(
     n, p = Z.shape
     usable = trained.sum(axis=1) > 2
     sets = trained[usable] if usable.any() else np.ones((1, n), dtype=bool)
+    source = np.where(sets.all(axis=0), 0, 1 + sets.argmin(axis=0))
+    narrow = p**3 <= n**2 * (n + KERNEL_COST * len(edges))
+    sets = _thinned(sets) if p > MOST_ROWS else sets
     sizes = sets.sum(axis=1, keepdims=True)
     rows = np.argsort(~sets, axis=1, kind="stable")[:, : sizes.max()]
     real = (np.arange(sizes.max()) < sizes)[:, :, None]  # smaller sets are padded with zeros
     centred = real * (targets[rows] - (sets @ targets / sizes)[:, None])
-    narrow = p**3 <= n**2 * (n + KERNEL_COST * len(edges))
     solver = (_ByColumns if narrow else _ByRows)(Z, edges, rows, real)
     variances = np.full((len(sets), len(edges) - 1), start * n / np.vdot(Z, Z))
     for _ in range(STEPS):
         energy, determined = solver.evidence(variances, centred)
         variances = _next_variances(energy * (sizes - 1), determined, variances)
     variances = np.vstack([np.exp(np.log(variances).mean(axis=0)), variances])
-    source = np.where(sets.all(axis=0), 0, 1 + sets.argmin(axis=0))
     coef, errors = solver.leave_one_out(variances, targets, source)
     # Leaving a row out moves the intercept against it, which is no fault of the columns.
     return Regression(coef, variances[0], targets - errors + targets / (n - 1))
+
+
+def _thinned(sets: np.ndarray) -> np.ndarray:
+    """At most `MOST_ROWS` of each set's rows, evenly spaced."""
+    share = np.minimum(MOST_ROWS / sets.sum(axis=1, keepdims=True), 1)
+    return np.diff(np.floor(sets.cumsum(axis=1) * share + 1e-9), prepend=0) > 0
 
 
 def _next_variances(energy: np.ndarray, determined: np.ndarray, last: np.ndarray) -> np.ndarray:

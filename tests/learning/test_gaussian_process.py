@@ -13,7 +13,7 @@ from bids_app.learning import laplace
 from bids_app.learning.convergence import diagnose
 from bids_app.learning.gaussian_process import MultinomialGP, match_quantiles
 from tests.benchmarks.sampler import CONTRASTS
-from tests.learning.cohorts import cohort
+from tests.learning.cohorts import shapes
 
 METHODS = pytest.mark.parametrize("method", ["mcmc", "laplace"])
 
@@ -45,7 +45,7 @@ def test_the_posterior_matches_importance_sampling_of_the_latent_functions():
 
 
 def test_the_laplace_prediction_matches_the_textbook_formula_in_function_space():
-    X, y, new, _ = cohort((6, 5, 7), 0.4, seed=0)
+    X, y, new, _ = shapes((6, 5, 7), 0.4, seed=0)
     n, gp = len(y), MultinomialGP("laplace", calibrate=False).fit(X, y)
     full = kernel(X, np.vstack([X, new[:1]]))
     prior, cross = np.kron(np.eye(3), full[:n, :n]), np.kron(np.eye(3), full[:n, n:])
@@ -63,7 +63,7 @@ def test_the_laplace_prediction_matches_the_textbook_formula_in_function_space()
 
 
 def test_the_mode_is_ridge_logistic_regression():
-    X, y, _, _ = cohort((10, 12, 9), 0.3, seed=0)
+    X, y, _, _ = shapes((10, 12, 9), 0.3, seed=0)
     peer = LogisticRegression(fit_intercept=False, tol=1e-10, max_iter=5000).fit(X, y)
     found = laplace.contrasts(3).T @ laplace.posterior_mode(X, y, 3)
     assert found == pytest.approx(peer.coef_, abs=1e-4)
@@ -71,7 +71,7 @@ def test_the_mode_is_ridge_logistic_regression():
 
 @METHODS
 def test_leave_one_out_scores_match_refitting(method):
-    X, y, _, _ = cohort((10, 12, 9), 0.2, seed=0)
+    X, y, _, _ = shapes((10, 12, 9), 0.2, seed=0)
     gp, refitted = MultinomialGP(method).fit(X, y), []
     for i in range(len(y)):
         without = MultinomialGP(method, calibrate=False).fit(np.delete(X, i, 0), np.delete(y, i))
@@ -81,7 +81,7 @@ def test_leave_one_out_scores_match_refitting(method):
 
 
 def test_the_correction_gives_new_people_the_spread_of_training_scores():
-    X, y, new, _ = cohort((25, 25), 0.1, seed=0, fresh=150)
+    X, y, new, _ = shapes((25, 25), 0.1, seed=0, fresh=150)
     gp = MultinomialGP().fit(X, y)
     raw = (new - gp.centre_) @ gp.weights_.T + gp.constant_ * gp.mean_[:, -1]
     corrected = match_quantiles(raw, gp.left_out_scores_, gp.training_scores_)
@@ -94,14 +94,14 @@ def test_the_correction_gives_new_people_the_spread_of_training_scores():
 
 @pytest.mark.parametrize("sizes", CONTRASTS)
 def test_chains_agree_at_the_defaults(sizes):
-    gp = MultinomialGP().fit(*cohort(sizes, 0.5, seed=2)[:2])
+    gp = MultinomialGP().fit(*shapes(sizes, 0.5, seed=2)[:2])
     assert gp.r_hat_ < 1.01
     assert gp.effective_samples_ > 500
 
 
 def test_chains_that_are_too_short_say_so():
     with pytest.warns(ConvergenceWarning):
-        gp = MultinomialGP(n_samples=8, n_chains=2).fit(*cohort(CONTRASTS[-1], 1, seed=0)[:2])
+        gp = MultinomialGP(n_samples=8, n_chains=2).fit(*shapes(CONTRASTS[-1], 1, seed=0)[:2])
     assert gp.r_hat_ > 1.01
 
 
@@ -115,7 +115,7 @@ def test_diagnostics_recover_a_known_autocorrelation_and_a_stray_chain():
 
 @METHODS
 def test_a_row_alone_and_a_rebuilt_model_give_the_same_digits(method):
-    X, y, new, _ = cohort((8, 9, 7), 0.4, seed=0, fresh=3)
+    X, y, new, _ = shapes((8, 9, 7), 0.4, seed=0, fresh=3)
     gp = MultinomialGP(method).fit(X, y)
     batch = gp.predict_proba(new)
     assert np.array_equal(batch, np.vstack([gp.predict_proba(row[None]) for row in new]))
@@ -128,7 +128,7 @@ def test_a_row_alone_and_a_rebuilt_model_give_the_same_digits(method):
 
 
 def test_units_offsets_and_row_order_do_not_matter():
-    X, y, new, _ = cohort((8, 9, 7), 0.4, seed=0, fresh=3)
+    X, y, new, _ = shapes((8, 9, 7), 0.4, seed=0, fresh=3)
     expected = MultinomialGP("laplace").fit(X, y).predict_proba(new)
     moved = MultinomialGP("laplace").fit(1e-4 * X[::-1] + 3, y[::-1])
     assert moved.predict_proba(1e-4 * new + 3) == pytest.approx(expected, abs=1e-5)
@@ -138,7 +138,7 @@ def test_units_offsets_and_row_order_do_not_matter():
 def test_real_labels_are_learned_and_shuffled_ones_give_chance(method):
     rng, real, shuffled = np.random.default_rng(0), [], []
     for seed in range(12):
-        X, y, new, true = cohort(CONTRASTS[0], 0.5, seed, fresh=20)
+        X, y, new, true = shapes(CONTRASTS[0], 0.5, seed, fresh=20)
         real.append(MultinomialGP(method).fit(X, y).score(new, true))
         shuffled.append(MultinomialGP(method).fit(X, rng.permutation(y)).score(new, true))
     assert np.mean(real) > 0.85

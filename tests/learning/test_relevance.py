@@ -88,3 +88,15 @@ def test_a_case_that_reaches_no_threshold_gets_a_wide_set():
     probabilities = np.array([[0.55, 0.43, 0.02], [0.97, 0.02, 0.01]])
     sets = conformal_sets(probabilities, np.full(3, 0.95), 0.9)
     assert sets.tolist() == [[True, True, False], [True, False, False]]
+
+
+def test_variances_from_some_rows_predict_as_well_and_see_no_held_out_target(monkeypatch):
+    Z, targets, edges = problem(300, 400)
+    trained = np.arange(300) % 3 != np.arange(3)[:, None]
+    whole = relevance.relevance_regression(Z, targets, edges, trained)
+    monkeypatch.setattr(relevance, "MOST_ROWS", 100)
+    some = relevance.relevance_regression(Z, targets, edges, trained)
+    errors = [np.square(fit.held_out - targets).mean() for fit in (whole, some)]
+    assert errors[0] != errors[1] == pytest.approx(errors[0], rel=0.1)
+    thinned = relevance._thinned(trained)
+    assert (thinned <= trained).all() and (thinned.sum(axis=1) == 100).all()

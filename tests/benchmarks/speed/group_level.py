@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import nibabel as nib
 import numpy as np
 from sklearn.model_selection import StratifiedKFold
 from sklearn.pipeline import make_pipeline
@@ -51,12 +52,17 @@ def classes(people, contrast):
     return np.flatnonzero(y >= 0), y[y >= 0]
 
 
-def coordinates(folder, rows, kind, regions, stride=1):
-    """These people's voxels in each region, reduced at no cost to the peer as we reduce them."""
+def voxels(folder, rows, kind, regions):
+    """These people's voxels in each (region, stride), and CPU-seconds for nibabel to read them."""
     paths = np.array(sorted(folder.glob(f"out/sub-*/*/*-{kind}_mimap.nii.gz")))[rows]
+    _, reading = cpu_seconds(sum, (len(nib.load(path).get_fdata(dtype="f4")) for path in paths))
     X = np.array([to_vector(load_image(path), kind) for path in paths])
-    blocks = (X[:, VoxelRegion(kind, name, stride).columns].astype(float) for name in regions)
-    return [np.linalg.qr(block.T, mode="r").T for block in blocks]
+    return [X[:, VoxelRegion(kind, *region).columns].astype(float) for region in regions], reading
+
+
+def reduced(block):
+    """To at most as many columns as people, as we reduce it, and at no cost to the peer."""
+    return np.linalg.qr(block.T, mode="r").T
 
 
 def segovia(folder, scale):
@@ -84,7 +90,7 @@ def segovia(folder, scale):
 def svc_loop(folder, rows, y, share):
     """CPU-seconds for a share of one outer fold, once the regions are chosen."""
     names = ("putamen", "caudate", "thalamus", "olfactory", "pallidum")
-    blocks = coordinates(folder, rows, "imax", [f"aal_{name}" for name in names])
+    blocks = list(map(reduced, voxels(folder, rows, "imax", [(f"aal_{n}", 1) for n in names])[0]))
     X, groups = np.hstack(blocks), np.repeat(range(5), [block.shape[1] for block in blocks])
     train, test = next(StratifiedKFold(10).split(X, y))
     weights = simplex_grid(5, 0.1)[share // 2 :: share]
@@ -107,7 +113,7 @@ def chougar(folder, scale):
         feature = f"chougar2020's {title}: {grid} contrasts, variants and splits"
         row = afresh(feature, people, *start, "--recipe", own)
         fits = [pipeline_seconds(name, people, table, c) for name in learners for c in contrasts]
-        yield row.against(f"`GridSearchCV`, from {len(fits)} fits", sum(fits) * 6 * splits)
+        yield row.against("`GridSearchCV`, from 1 split", sum(fits) * 6 * splits)
 
 
 def pipeline_seconds(learner, people, table, contrast):
@@ -130,7 +136,7 @@ def marquand(folder, scale):
     feature = f"marquand2013: 1 contrast, {variants} of 24 variants, no permutations"
     row = afresh(feature, people, *start, "--recipe", own, "--contrast", "PSP:PD:MSA")
     rows, y = classes(people, "PSP:PD:MSA")
-    (X,) = coordinates(folder, rows, "momentum", ["motor_network"])
+    X = reduced(*voxels(folder, rows, "momentum", [("motor_network", 1)])[0])
     _, _, effective, seconds = peers.nuts(X[3:], y[3:], X[:3], 2000)
     fits = variants * min(np.bincount(y).max(), 30)
     yield row.against(
@@ -162,8 +168,12 @@ def multimodal(folder, scale):
         own = "--recipe", studies.recipe(folder, "multimodal", "analyses = []")
         feature = "With shape too: 1 contrast, no permutations or further analyses"
         row, fits = afresh(feature, people, *start, *own, "--contrast", "PD:MSA:PSP"), 11
-    X = np.hstack([X, *coordinates(folder, rows, "momentum", ["brain"], stride=3)])
-    yield row.against(peer, peers.logistic_pipeline(X[train], y[train]) * fits)
+    sets = [chosen for chosen in load_recipe("multimodal").feature_sets if chosen.map]
+    blocks, reading = voxels(
+        folder, rows, "momentum", [(r, s.stride) for s in sets for r in s.regions]
+    )
+    X = np.hstack([X, *blocks])
+    yield row.against(peer, reading + peers.logistic_pipeline(X[train], y[train]) * fits)
 
 
 def run(scale=1):
