@@ -1,12 +1,15 @@
 """The command line's grammar. It imports nothing heavy, so that --help is instant."""
 
 import argparse
+import re
 from collections.abc import Callable
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
 
 from bids_app import __version__
 from bids_app.core.errors import Exit, Refusal
+from bids_app.recipes.files import BUILT_IN
 
 MAX_PERMUTATIONS = 100_000
 LEVELS = ("participant", "group")
@@ -16,6 +19,9 @@ PARTICIPANT, GROUP, TRAINING = "participant level", "group level", "group level,
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         code = Exit.UNKNOWN_LEVEL if "analysis_level: invalid" in message else Exit.USAGE
+        if typed := re.match(r"unrecognized arguments: (--[^\s=]+)", message):
+            for flag in get_close_matches(typed[1][:100], self._option_string_actions, 1, 0.8):
+                raise Refusal(f"There is no option {typed[1]}. Did you mean {flag}?", code)
         raise Refusal(f"{message}. See {self.prog} --help.", code)
 
 
@@ -175,7 +181,7 @@ def _training(add: Callable[..., object]) -> None:
     add(
         "--recipe",
         **_many("NAME_OR_FILE"),
-        help="multimodal (the default), segovia2017, chougar2020, marquand2013, or a TOML file",
+        help=f"{', '.join(BUILT_IN)}, or a TOML file (default: multimodal)",
     )
     add(
         "--contrast",

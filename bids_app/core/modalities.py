@@ -24,6 +24,7 @@ class Modality:
     pipelines: the `find` and `measure` functions of each way in; see `core.extraction`.
     measures: the main ones, by which a new patient is judged to be like the training people.
     further_measures: others that a recipe may name, even in a cohort that lacks them.
+    limits: the least and greatest possible value of a measure, and its unit.
     sentences: for the methods paragraph, by how the source's name begins.
     queries: its names in a filter file, besides its key. in_bids: whether BIDS has the folder.
     by_tracer: each tracer is a channel of its own.
@@ -35,6 +36,7 @@ class Modality:
     further_measures: tuple[str, ...] = ()
     maps: dict[str, MapKind] = field(default_factory=dict)
     sentences: dict[str, str] = field(default_factory=dict)
+    limits: dict[str, tuple[float, float, str]] = field(default_factory=dict)
     citation: str = ""
     queries: tuple[str, ...] = ()
     in_bids: bool = True
@@ -52,6 +54,7 @@ def _emission(title: str, in_bids: bool = True) -> Modality:
         ("putamen_caudate_ratio",),
         {"imax": imax},
         {"": f"{title} images were fitted affinely to the template, and scaled to their peak."},
+        limits={"sbr": (-1, 50, "")},
         in_bids=in_bids,
         by_tracer=True,
     )
@@ -73,6 +76,7 @@ MODALITIES = {
             "modulated": MapKind(3.0, ("grey", "white"), "features.shape_template"),
         },
         {"parkdx": "T1w images were segmented, and registered by geodesic shooting."},
+        limits={"volume": (0, 3_000_000, "mm3"), "midsagittal_area": (0, 30_000, "mm2")},
         queries=("t1w",),
     ),
     "pet": _emission("PET"),
@@ -83,9 +87,12 @@ MODALITIES = {
         ("fa", "md"),
         ("ad", "rd"),
         sentences={"": "Diffusion tensor measures were averaged over the tissue of each region."},
+        limits={"fa": (0, 1, ""), **dict.fromkeys(("md", "ad", "rd"), (0, 0.005, "mm2/s"))},
         citation="Garyfallidis E, et al. Front. Neuroinform. 2014;8:8 (DIPY).",
     ),
 }
+MAIN_MEASURES = tuple(name for entry in MODALITIES.values() for name in entry.measures)
+LIMITS = {name: span for entry in MODALITIES.values() for name, span in entry.limits.items()}
 MAP_KINDS = {name: kind for entry in MODALITIES.values() for name, kind in entry.maps.items()}
 
 

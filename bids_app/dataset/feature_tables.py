@@ -8,14 +8,13 @@ from pathlib import Path
 import pandas as pd
 
 from bids_app.core.errors import Refusal, listing
-from bids_app.core.modalities import MODALITIES
+from bids_app.core.modalities import LIMITS, MODALITIES
 from bids_app.dataset.freesurfer import column_factor, recognise_column
 from bids_app.dataset.identifiers import ID_COLUMNS, check_unique, id_column, label_of, session_of
 from bids_app.dataset.numbers import is_numeric, numbers
 from bids_app.dataset.participants import Roster
 from bids_app.dataset.tables import find_column, plain, read_table
 from bids_app.evaluation.cohort import TABLE, Feature
-from bids_app.evaluation.screening import LIMITS
 
 _CHANNELS = "|".join(key + "-[A-Za-z0-9]+" * entry.by_tracer for key, entry in MODALITIES.items())
 _OURS = re.compile(rf"({_CHANNELS})_(\w+?)_(L|R|both)_(\w+)")

@@ -1,6 +1,7 @@
 """A saved model: model.json and arrays.npz, with a format version and a checksum."""
 
 import json
+import math
 import zipfile
 import zlib
 from pathlib import Path
@@ -13,7 +14,7 @@ from bids_app.dataset.archive import decode, encode, read_arrays, write_arrays
 from bids_app.dataset.text import read_json
 from bids_app.evaluation.model import Model
 
-FORMAT = 1
+FORMAT = 2
 MAX_JSON_BYTES = 50_000_000
 _DAMAGE = (
     OSError,
@@ -55,7 +56,7 @@ def load_model(folder: Path) -> tuple[Model, str]:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise Refusal(f"{path}: larger than the limit of {MAX_JSON_BYTES // 10**6} MB.")
     content = read_json(path)
-    if content.get("format") != FORMAT:
+    if content.get("format") not in (1, FORMAT):
         raise Refusal(
             f"{path}: format {content.get('format')!r} is not one that parkdx {__version__} reads. "
             "If a later parkdx wrote it, upgrade."
@@ -67,9 +68,18 @@ def load_model(folder: Path) -> tuple[Model, str]:
         model = decode(content["model"], read_arrays(arrays))
         if not isinstance(model, Model):
             raise TypeError("it holds something else")
+        if content["format"] == 1:
+            _migrate(model)
     except _DAMAGE as error:
         raise Refusal(
             f"{path.parent}: the model is damaged or was edited ({type(error).__name__}: {error}). "
             "Copy the whole folder again, or train again."
         ) from error
     return model, content["checksum"]
+
+
+def _migrate(model: Model) -> None:
+    """Format 1 set no limit on a multimodal model's odds, and did not name its baseline."""
+    if hasattr(learner := model.predictor.fitted.learner, "temperature_"):
+        learner.most_odds_ = math.inf
+    model.card["baseline_of"] = "age and sex"

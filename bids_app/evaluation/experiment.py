@@ -10,7 +10,7 @@ from bids_app.core.files import seed_from
 from bids_app.core.images import Array
 from bids_app.core.labels import Contrast
 from bids_app.evaluation.blocks import Block, Data
-from bids_app.evaluation.cohort import PARTICIPANTS, Cohort
+from bids_app.evaluation.cohort import HEAD_SIZE, PARTICIPANTS, Cohort
 from bids_app.evaluation.procedure import Procedure
 from bids_app.evaluation.spans import Span
 from bids_app.evaluation.splits import Fold, Validation
@@ -42,6 +42,15 @@ class Experiment:
     @property
     def rows(self) -> Array:
         return np.array([*self.members, *self.references], int)
+
+    @property
+    def sentences(self) -> list[str]:
+        """How the methods paragraph tells of each step."""
+        named = [
+            "head size" if name == HEAD_SIZE else name.split("\t")[0] for name in self.covariates
+        ]
+        nuisances = " and ".join(filter(None, (", ".join(named), "scanner")))
+        return [s.part.sentence.replace("{nuisances}", nuisances) for s in self.procedure.steps]
 
     def classes_of(self, cohort: Cohort) -> Array:
         return np.array(self.contrast.codes(cohort.labels[list(self.members)].tolist()))

@@ -9,8 +9,9 @@ from bids_app.core.images import Array
 from bids_app.evaluation.blocks import Block, Column, Data
 from bids_app.evaluation.cohort import Cohort
 from bids_app.evaluation.normalisation import Normalisation
-from bids_app.evaluation.preparer import MIN_CONTROLS, Training
+from bids_app.evaluation.preparer import Training
 from bids_app.learning.novelty import NoveltyDetector
+from bids_app.learning.nuisance import MIN_CONTROLS
 
 
 class Deviation(NamedTuple):

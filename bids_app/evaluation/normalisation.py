@@ -7,7 +7,8 @@ import numpy as np
 from bids_app.core.images import Array
 from bids_app.evaluation.blocks import Data
 from bids_app.evaluation.cohort import PARTICIPANTS
-from bids_app.evaluation.preparer import MIN_CONTROLS, Preparer, Training
+from bids_app.evaluation.preparer import Preparer, Training
+from bids_app.learning.nuisance import MIN_CONTROLS
 
 _FOR_OWN_SPREAD = 3
 

@@ -13,8 +13,9 @@ class Part:
     quick: further arguments under permutation. reported: fitted attributes for the report.
     takes_gaps: missing values are filled or understood. needs_controls: on every scanner.
     uses_controls: where there are any. uses_covariates: age, sex and head size.
-    by_column: rescaling a column changes nothing, and rotating columns does, so it cannot take
-    voxels. pairwise: its weights are for pairs of classes.
+    takes_voxels: rotating a block's columns changes nothing, as `spans.Span` needs, and any `coef_`
+    weighs the columns as they were given. by_column: rescaling a column changes nothing.
+    pairwise: its weights are for pairs of classes.
     """
 
     home: str
@@ -26,6 +27,7 @@ class Part:
     needs_controls: bool = False
     uses_controls: bool = False
     uses_covariates: bool = False
+    takes_voxels: bool = False
     by_column: bool = False
     pairwise: bool = False
 
@@ -43,6 +45,7 @@ PARTS = {
         "Features were standardised to the training participants, and gaps took the training mean.",
         {"to": "patients"},
         takes_gaps=True,
+        takes_voxels=True,
     ),
     "controls": Part(
         "evaluation.normalisation:Normalisation",
@@ -52,35 +55,40 @@ PARTS = {
         takes_gaps=True,
         needs_controls=True,
         uses_controls=True,
+        takes_voxels=True,
     ),
     "adjusted": Part(
         "evaluation.correction:Correction",
-        "Features were corrected for age, sex, head size and scanner, as far as the training "
-        "participants allowed.",
+        "Features were corrected for {nuisances}, as far as the training participants allowed.",
         uses_controls=True,
         uses_covariates=True,
+        takes_voxels=True,
     ),
     "top_regions": Part(
         "evaluation.region_choice:RegionChoice",
         "Regions were ranked by their weights in a linear SVM on all of them, and the best kept.",
         reported=("chosen", "importance"),
+        takes_voxels=True,
     ),
     "mkl": Part(
         "learning.multiple_kernel:MultipleKernelSVC",
         "An SVM combined one linear kernel a region, with C and the kernel weights chosen by an "
         "inner grid search.",
         pairwise=True,
+        takes_voxels=True,
     ),
     "svm": Part(
         "learning.multiple_kernel:MultipleKernelSVC",
         "A linear SVM was trained, with C chosen by an inner search on accuracy.",
         {"groups": None},
         pairwise=True,
+        takes_voxels=True,
     ),
     "logistic": Part(
         "learning.logistic:TunedLogistic",
         "Ridge logistic regression weighted the classes equally, with its penalty chosen by an "
         "inner search on balanced accuracy.",
+        takes_voxels=True,
     ),
     "linear_svm": Part(
         "learning.svm:TunedSVC",
@@ -88,12 +96,14 @@ PARTS = {
         "accuracy.",
         {"kernel": "linear"},
         pairwise=True,
+        takes_voxels=True,
     ),
     "rbf_svm": Part(
         "learning.svm:TunedSVC",
         "An SVM with a radial kernel weighted the classes equally, with C and the kernel's width "
         "chosen by an inner search on balanced accuracy.",
         {"kernel": "rbf"},
+        takes_voxels=True,
     ),
     "forest": Part(
         "learning.forest:TunedForest",
@@ -107,6 +117,7 @@ PARTS = {
         "Carlo (permutations used its Laplace approximation).",
         quick={"method": "laplace"},
         reported=("r_hat", "effective_samples"),
+        takes_voxels=True,
     ),
     "multimodal": Part(
         "learning.multimodal:MultimodalClassifier",
@@ -115,5 +126,6 @@ PARTS = {
         "out-of-fold scores.",
         reported=("block_weights",),
         takes_gaps=True,
+        takes_voxels=True,
     ),
 }

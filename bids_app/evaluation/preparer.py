@@ -7,8 +7,6 @@ from sklearn.base import BaseEstimator
 from bids_app.core.images import Array
 from bids_app.evaluation.blocks import Data
 
-MIN_CONTROLS = 5
-
 
 class Training(NamedTuple):
     """The rows that may be learned from: labelled ones with their classes, and controls.

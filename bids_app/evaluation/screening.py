@@ -8,17 +8,8 @@ import pandas as pd
 from scipy.special import ndtr, stdtrit
 
 from bids_app.core.images import Array
+from bids_app.core.modalities import LIMITS
 
-_DIFFUSIVITY = (0, 0.005, "mm2/s")
-LIMITS = {
-    "volume": (0, 3_000_000, "mm3"),
-    "area": (0, 30_000, "mm2"),
-    "fa": (0, 1, ""),
-    "md": _DIFFUSIVITY,
-    "ad": _DIFFUSIVITY,
-    "rd": _DIFFUSIVITY,
-    "sbr": (-1, 50, ""),
-}
 FALSE_ALARMS = 1 / 500  # of participants, if every feature were normal
 FEWEST_DEVIATIONS = 4.0
 FEWEST_PEOPLE = 10
@@ -44,7 +35,7 @@ def screen(values: pd.DataFrame, scanner: pd.Series) -> pd.DataFrame:
 
 def _measure(feature: str) -> str:
     """What one of our own features measures. A user's column has no known unit."""
-    match = re.fullmatch(r"[^_]+_.+_(?:L|R|both)_([a-z]+)", feature)
+    match = re.fullmatch(r"[^_]+_.+_(?:L|R|both)_([a-z_]+)", feature)
     return match[1] if match else ""
 
 

@@ -10,11 +10,11 @@ from bids_app.evaluation.cohort import AGE, PARTICIPANTS, Cohort
 from bids_app.evaluation.demographics import describe_cohort
 from bids_app.evaluation.factors import compare_variants
 from bids_app.evaluation.metrics import confusion_matrix
-from bids_app.evaluation.preparer import MIN_CONTROLS
 from bids_app.evaluation.results import ContrastResult, RecipeResult
 from bids_app.group.assembly import Assembly
 from bids_app.group.running import Bench
 from bids_app.group.t_maps import add_cluster_maps, add_control_maps
+from bids_app.learning.nuisance import MIN_CONTROLS
 from bids_app.recipes.schema import Recipe
 
 _MOST_DESCRIBED_LABELS = 12

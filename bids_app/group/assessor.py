@@ -13,11 +13,11 @@ from bids_app.evaluation.blocks import Block
 from bids_app.evaluation.cohort import AGE, PARTICIPANTS, UNKNOWN_SCANNER, Cohort
 from bids_app.evaluation.experiment import Stores
 from bids_app.evaluation.model import Model
-from bids_app.evaluation.preparer import MIN_CONTROLS
 from bids_app.evaluation.results import Finding
 from bids_app.group.gathering import Gathered
 from bids_app.group.sources import method_key
 from bids_app.group.visits import Row
+from bids_app.learning.nuisance import MIN_CONTROLS
 from bids_app.recipes.features import is_demographic
 from bids_app.reports.pages import words
 

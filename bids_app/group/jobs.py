@@ -14,9 +14,12 @@ from bids_app.dataset import archive
 from bids_app.evaluation.cohort import Cohort
 from bids_app.evaluation.experiment import Experiment
 from bids_app.evaluation.final_fit import class_priors, fit_final, predict_test_cohort
+from bids_app.evaluation.model import Predictor
 from bids_app.evaluation.permutation import permuted_scores
 from bids_app.evaluation.validation import cross_validate
 from bids_app.evaluation.weights import weights_of
+
+_CHECKED = 5
 
 
 @lru_cache(maxsize=1)
@@ -62,9 +65,25 @@ def finish(
     findings = {**procedure.findings(predictor.fitted), "priors": priors}
     result: dict[str, Any] = {"findings": findings, "test": None}
     if keep:
+        with _fitting(experiment):
+            _check_saved_form(predictor, experiment, cohort)
         result["predictor"] = predictor
         result["weights"] = weights_of(experiment, predictor.fitted, prepared)
     if tested:
         scorer = deepcopy(predictor)  # the saved model learns nothing from the test cohort
         result["test"] = predict_test_cohort(scorer, experiment, cohort, np.array(tested))
     archive.save(output, result)
+
+
+def _check_saved_form(predictor: Predictor, experiment: Experiment, cohort: Cohort) -> None:
+    """Once saved, a model must give some of its members what the validated fit gives them."""
+    arrays: list[np.ndarray] = []
+    saved = archive.decode(archive.encode(predictor, arrays), arrays)
+    data, agree = experiment.data(cohort), []
+    for place in np.linspace(0, len(experiment.members) - 1, _CHECKED, dtype=int):
+        expected, _ = predictor.fitted.predict(predictor.fitted.prepare(data.row(place)).X)
+        row = saved.prepared(cohort, experiment.members[place], experiment.stores)
+        logs = np.log(np.vstack([expected, saved.fitted.predict(row.X)[0]]) + 1e-12)
+        agree.append(np.allclose(logs[0], logs[1], rtol=0.01, atol=0.05))
+    if sum(agree) < _CHECKED - 1:  # rounding can turn one person's vote between two classes
+        raise ValueError("it predicts differently once saved. See the manual on contributing.")

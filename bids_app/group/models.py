@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bids_app.core.modalities import MODALITIES
+from bids_app.core.modalities import MAIN_MEASURES
 from bids_app.dataset import archive
 from bids_app.evaluation.blocks import Block
 from bids_app.evaluation.cohort import PARTICIPANTS, TABLE, Cohort
@@ -16,9 +16,9 @@ from bids_app.evaluation.results import ContrastResult, Role
 from bids_app.group.assembly import Assembly
 from bids_app.recipes.features import select_blocks
 from bids_app.recipes.schema import FeatureSet, Recipe
-from bids_app.reports.verdicts import cautions, set_performance
+from bids_app.reports.verdicts import cautions, confound_name, set_performance
 
-_IN_TISSUE = tuple(m for entry in MODALITIES.values() for m in entry.measures if m != "volume")
+_IN_TISSUE = tuple(name for name in MAIN_MEASURES if name != "volume")
 
 
 def build_model(
@@ -78,21 +78,20 @@ def _card(
     plan = primary.experiment
     y = plan.classes_of(cohort)
     counts = np.bincount(y)
-    baseline = [
-        trial.metrics["cv"]["balanced_accuracy"] for trial in result.with_role(Role.BASELINE)
-    ]
+    baseline = next(iter(result.with_role(Role.BASELINE)), None)
     return {
         "recipe": recipe.name,
         "variant": primary.name,
         "description": recipe.options.description,
         "citation": recipe.options.citation,
-        "methods": [step.part.sentence for step in plan.procedure.steps],
+        "methods": plan.sentences,
         "settings": primary.final["settings"],
         "counts": counts.tolist(),
         "priors": primary.priors.tolist(),
         "validation": plan.validation.describe(y),
         "metrics": {name: list(estimate) for name, estimate in primary.metrics["cv"].items()},
-        "baseline": list(baseline[0]) if baseline else None,
+        "baseline": baseline and list(baseline.metrics["cv"]["balanced_accuracy"]),
+        "baseline_of": baseline and confound_name(baseline),
         "sets": set_performance(primary.predictions["cv"], plan.contrast.classes),
         "coverage": getattr(learner, "coverage", None),
         "calibration_counts": getattr(learner, "calibration_counts_", counts).tolist(),

@@ -16,10 +16,10 @@ from bids_app.dataset.visits import AGE_COLUMNS
 from bids_app.evaluation.blocks import Block
 from bids_app.evaluation.cohort import AGE, HEAD_SIZE, PARTICIPANTS, Cohort
 from bids_app.evaluation.experiment import Experiment
-from bids_app.evaluation.preparer import MIN_CONTROLS
 from bids_app.evaluation.procedure import Procedure
 from bids_app.evaluation.results import Role, Trial
 from bids_app.evaluation.splits import MIN_CLASS
+from bids_app.learning.nuisance import MIN_CONTROLS
 from bids_app.recipes.features import SEX, is_demographic, select_blocks
 from bids_app.recipes.schema import Recipe, Variant
 

@@ -156,5 +156,8 @@ def _vector(image: Image, kind: str, name: str) -> Array:
     if (fill := MAP_KINDS[kind].fill) and np.isnan(vector).any():
         vector = to_vector(resolve_name(f"bids_app.{fill}")(image), kind)
     if not np.isfinite(vector).all():
-        raise Refusal(f"{name}: has missing values. Run the participant level again.")
+        raise Refusal(
+            f"{name}: has missing values in the brain, which a {kind} map cannot have. "
+            "Measure this scan again, or leave it out with --exclude."
+        )
     return vector.astype("<f4", copy=False)

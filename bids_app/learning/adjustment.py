@@ -9,7 +9,7 @@ from sklearn.base import TransformerMixin
 from bids_app.core.errors import Refusal, listing
 from bids_app.learning.base import CheckedInput
 from bids_app.learning.columns import column_means
-from bids_app.learning.nuisance import FEWEST_ON_SCANNER, FEWEST_ROWS, Nuisance
+from bids_app.learning.nuisance import FEWEST_ROWS, MIN_CONTROLS, Nuisance
 
 
 class CovariateAdjustment(TransformerMixin, CheckedInput):
@@ -91,12 +91,12 @@ class CovariateAdjustment(TransformerMixin, CheckedInput):
                 f'Scanner "{name}" is new, and the model was trained with no controls to match '
                 "its controls to. Train again with controls, or with people from that scanner."
             )
-        if count < FEWEST_ON_SCANNER:
+        if count < MIN_CONTROLS:
             raise Refusal(
                 f'Scanner "{name}" has {count} controls, and a new scanner needs '
-                f"{FEWEST_ON_SCANNER}. Add controls from that scanner."
+                f"{MIN_CONTROLS}. Add controls from that scanner."
             )
-        offset = column_means(table, FEWEST_ON_SCANNER) - self.control_mean_
+        offset = column_means(table, MIN_CONTROLS) - self.control_mean_
         if self.rotated:
             offset[self.control_mean_ == 0] = 0  # the norm outside the span is no coordinate
         self.scanners_ = [*self.scanners_, str(name)]
@@ -140,7 +140,7 @@ class CovariateAdjustment(TransformerMixin, CheckedInput):
             raise Refusal(
                 f"The model has not seen scanner {listing(sorted({names[i] for i in unknown}))}; "
                 f"it knows {listing(self.scanners_)}. "
-                f"Include {FEWEST_ON_SCANNER} or more controls from each new scanner."
+                f"Include {MIN_CONTROLS} or more controls from each new scanner."
             )
         table -= np.vstack([self.offsets_, np.zeros(table.shape[1])])[rows]
         return table

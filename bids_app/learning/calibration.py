@@ -1,4 +1,4 @@
-"""Honest confidence from held-out predictions: a temperature, and conformal sets."""
+"""Honest confidence from held-out predictions: a temperature, a limit, and conformal sets."""
 
 import numpy as np
 from scipy.special import ndtri
@@ -29,6 +29,17 @@ def fit_temperature(scores: np.ndarray, y: np.ndarray) -> float:
         if abs(step) < 1e-4:
             break
     return float(np.exp(level))
+
+
+def restraint(scores: np.ndarray, most_odds: float) -> np.ndarray:
+    """(n, 1) factors on log-likelihoods that keep the odds between the first two under a limit.
+
+    Odds r become r m / (r + m - 1), for a limit m, so modest ones hardly change.
+    """
+    second, first = np.sort(scores, axis=1)[:, -2:].T
+    gap = np.maximum(first - second, 1e-3)
+    limited = -np.logaddexp(np.log1p(-1 / most_odds) - gap, -np.log(most_odds))
+    return (limited / gap)[:, None]
 
 
 def fewest_cases(coverage: float) -> int:

@@ -12,6 +12,7 @@ from bids_app.learning.calibration import (
     conformal_thresholds,
     eased_thresholds,
     fit_temperature,
+    restraint,
 )
 from bids_app.learning.columns import (
     UNLIMITED,
@@ -45,6 +46,7 @@ class MultimodalClassifier(ScoringLearner):
     ----------
     block_weights_ : (blocks,) shares of the separation between classes. They sum to 1, or to 0.
     priors_ : (k,) the class priors that the probabilities assume.
+    most_odds_ : the limit on the likelihood ratio of the two likeliest classes.
     calibration_counts_ : (k,) the held-out cases behind each of `thresholds_`.
     classes_seen_ : (modalities, k) the classes that each modality can speak about.
     centre_, scale_, projection_ : a rotated block counts only through
@@ -186,9 +188,14 @@ class MultimodalClassifier(ScoringLearner):
         scores, y = scores[information > 0], y[information > 0]
         self.information_ = float(information.sum() / len(y)) if len(y) else 1.0
         self.temperature_ = fit_temperature(scores, y)
-        probabilities = softmax(scores / self.temperature_ + np.log(self.priors_))
+        self.most_odds_ = max(len(y), 1) + 1.0  # the rule of succession
+        probabilities = softmax(scores * self._trust(scores) + np.log(self.priors_))
         self.thresholds_ = conformal_thresholds(probabilities, y, self.coverage)
         self.calibration_counts_ = np.bincount(y, minlength=len(self.classes_))
+
+    def _trust(self, scores: np.ndarray) -> np.ndarray:
+        """(n, 1): what calibration multiplies each row's (n, k) log-likelihoods by."""
+        return restraint(scores / self.temperature_, self.most_odds_) / self.temperature_
 
     def _fusion(self) -> Fusion:
         return Fusion(self.strength_, self.codes_, self.dependence_)
@@ -216,7 +223,7 @@ class MultimodalClassifier(ScoringLearner):
 
     def _class_scores(self, X: np.ndarray) -> np.ndarray:
         fused = _in_chunks(lambda rows: self._fusion().class_scores(*self._read(rows)[:2]), X)
-        return fused / self.temperature_ + np.log(self.priors_)
+        return fused * self._trust(fused) + np.log(self.priors_)
 
     def _contributions(self, X: np.ndarray) -> np.ndarray:
         """A score's offset is divided among the blocks present, by their shares of the score."""
@@ -229,7 +236,8 @@ class MultimodalClassifier(ScoringLearner):
             for j in range(parts.shape[1]):
                 added[:, blocks] += parts[:, j, :, None] * slopes[:, m, j, None, :]
                 added[:, blocks] += shares[:, j, :, None] * offsets[:, m, j, None, :]
-        return (added - added.mean(axis=2, keepdims=True)) / self.temperature_
+        trust = self._trust(self._fusion().class_scores(scores, retained))
+        return (added - added.mean(axis=2, keepdims=True)) * trust[:, :, None]
 
 
 def _priors(priors: str | Sequence[float], counts: np.ndarray) -> np.ndarray:

@@ -14,10 +14,11 @@ from bids_app.learning.columns import column_means
 from bids_app.learning.positive_definite import invert
 
 FEWEST_ROWS = 10  # to correct a column, or to use a covariate
-FEWEST_ON_SCANNER = 5  # with fewer, a scanner's offset is shrunk; a new scanner needs as many
+MIN_CONTROLS = 5  # with fewer, a scanner's offset is shrunk; a new scanner needs as many
 UNPROVEN, PROVEN = 0.02, 0.001  # p-values between which a class effect is phased in
 MILD, GRAVE = 0.3, 0.55  # shares of a class that the nuisance terms explain
 LENIENCY = 20  # by which those p-values grow where the confounding is mild
+MOST_TESTED = 500  # residuals in the joint test, which costs their cube
 FREE = 1e-7  # the ridge on a term that is not to be shrunk
 
 
@@ -61,7 +62,7 @@ class Nuisance:
     def _inverse(self, grams: np.ndarray) -> np.ndarray:
         diagonal = np.einsum("...ii->...i", grams)
         term = np.arange(grams.shape[-1])
-        small = (term >= self.first_scanner) & (diagonal < FEWEST_ON_SCANNER)
+        small = (term >= self.first_scanner) & (diagonal < MIN_CONTROLS)
         diagonal += np.where(small | (term >= self.design.shape[1]), 1.0, FREE) * (term > 0)
         return np.linalg.inv(grams)
 
@@ -106,7 +107,11 @@ def _tested(
     own_dof = np.maximum(dof - len(residuals) * (1 - present), 1)
     rows = np.vstack([effects * np.sqrt(present), residuals * np.sqrt(dof / own_dof)])
     spread = np.sqrt(_squares(rows).sum() if rotated else _squares(rows)) + 1e-150
-    axes, joint = _principal_contrasts(rows / spread, len(effects), dof + len(effects))
+    rows, c = rows / spread, len(effects)
+    if min(residuals.shape) > MOST_TESTED:  # that many residuals show the noise well enough
+        some = c + np.linspace(0, len(residuals) - 1, MOST_TESTED, dtype=int)
+        rows, dof = np.vstack([rows[:c], rows[some] * np.sqrt(len(residuals) / dof)]), MOST_TESTED
+    axes, joint = _principal_contrasts(rows, c, dof + c)
     p, effects = joint[:, None], axes.T @ effects
     if not rotated:
         ratio = effects**2 * present / (_squares(residuals) / own_dof + 1e-30 * spread**2 + 1e-300)

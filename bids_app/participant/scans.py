@@ -1,6 +1,6 @@
 """A person's scans of every modality, each with the function that measures it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
@@ -11,7 +11,7 @@ from bids_app.core.settings import ParticipantOptions
 from bids_app.dataset.entities import bids_name
 from bids_app.dataset.layout import Person
 
-Finder = Callable[[Person, ParticipantOptions], list[Source[Any]]]
+Finder = Callable[[Person, ParticipantOptions], Iterable[Source[Any]]]
 Measurer = Callable[[Source[Any], Context], list[Extraction]]
 
 _PIPELINES: list[tuple[Finder, Measurer]] = [

@@ -9,16 +9,16 @@ from typing import Any
 from bids_app.core.errors import Exit, Refusal, listing
 
 MAX_BYTES = 100_000
-_BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
+BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 _MERGED = ("features", "parts", "validation")
 
 
 def locate(name_or_file: str) -> Path:
-    path = _BUILT_IN.get(name_or_file, Path(name_or_file))
+    path = BUILT_IN.get(name_or_file, Path(name_or_file))
     if not path.is_file():
         if path.suffix:
             raise Refusal(f"{path}: no such file. Check --recipe.", Exit.MISSING_INPUT)
-        message = unknown("recipe", name_or_file, _BUILT_IN)
+        message = unknown("recipe", name_or_file, BUILT_IN)
         raise Refusal(f"{message} Or give the path of a TOML file.", Exit.USAGE)
     return path
 
@@ -32,9 +32,9 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise Refusal(f"{path}: cannot be read as TOML ({error}).", Exit.USAGE) from error
     if (parent := content.pop("extends", None)) is None:
         return content
-    if not isinstance(parent, str) or parent not in _BUILT_IN:
-        raise Refusal(f"{path}, extends: {unknown('recipe', str(parent), _BUILT_IN)}", Exit.USAGE)
-    base = read_toml(_BUILT_IN[parent])
+    if not isinstance(parent, str) or parent not in BUILT_IN:
+        raise Refusal(f"{path}, extends: {unknown('recipe', str(parent), BUILT_IN)}", Exit.USAGE)
+    base = read_toml(BUILT_IN[parent])
     if "variants" in content:
         del base["primary"]
     for key in _MERGED:

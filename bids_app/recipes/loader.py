@@ -110,8 +110,9 @@ def _variants(
             for name in filter(None, chain.split("+"))
         ]
         procedure = Procedure(tuple(preparers), steps[_check_among("learner", learner, learners)])
-        if procedure.learner.part.by_column and any(s.map for f in chosen.values() for s in f):
-            raise ValueError(f"{learner} cannot take voxels. Give it regional measures.")
+        unfit = [step.name for step in procedure.steps if not step.part.takes_voxels]
+        if unfit and any(s.map for f in chosen.values() for s in f):
+            raise ValueError(f"{unfit[0]} cannot take voxels. Give it regional measures.")
         name = table.name or "_".join(filter(None, (sets, chain, learner)))
         factors = {"features": sets, "prepare": chain, "learner": learner}
         yield Variant(name, chosen, procedure, factors, number)

@@ -6,6 +6,7 @@ from bids_app.core.modalities import MODALITIES, datatype_of
 from bids_app.evaluation.cohort import TABLE
 from bids_app.evaluation.results import RecipeResult, Role
 from bids_app.recipes.schema import Recipe
+from bids_app.reports.verdicts import confound_name
 
 _ALWAYS = (
     "Fonov V, et al. NeuroImage 2011;54:313 (the template, MNI152NLin2009aSym).",
@@ -30,7 +31,7 @@ def methods_paragraph(recipe: Recipe, result: RecipeResult, seed: int) -> str:
         f"The primary variant, named in advance, was {first.primary.name}.",
         *["A study template was built from each fold's training participants."]
         * bool(plan.fold_stores),
-        *(step.part.sentence for step in plan.procedure.steps),
+        *plan.sentences,
         f"Performance was estimated by {' or '.join(schemes)}, with everything that is learned "
         "fitted inside the training folds, and with 95% intervals widened for their overlap.",
     ]
@@ -39,8 +40,8 @@ def methods_paragraph(recipe: Recipe, result: RecipeResult, seed: int) -> str:
             f"P-values came from {len(first.permuted) - 1:,} label permutations of the whole "
             "procedure, as (b + 1) / (n + 1)."
         )
-    if first.with_role(Role.BASELINE):
-        sentences.append("Logistic regression on age and sex served as a baseline.")
+    for trial in first.with_role(Role.BASELINE):
+        sentences.append(f"Logistic regression on {confound_name(trial)} served as a baseline.")
     if "test" in first.primary.metrics:
         sentences.append("The final model was scored once on the test cohort.")
     return " ".join(sentences)

@@ -5,19 +5,13 @@ from typing import Any
 import numpy as np
 
 from bids_app.evaluation.intervals import Estimate
-from bids_app.evaluation.results import ContrastResult, Role
+from bids_app.evaluation.results import ContrastResult, Role, Trial
 from bids_app.evaluation.validation import Predictions
 from bids_app.reports.pages import percent, words
 
 _RIVALS_WITHIN = 0.1
 _MOST_R_HAT = 1.01
-_CONFOUNDS = {
-    "age-and-sex": "age and sex",
-    "age-alone": "age",
-    "sex-alone": "sex",
-    "scanner-alone": "the scanner or site",
-    "missing-data-alone": "the pattern of missing data",
-}
+_CONFOUNDS = {"scanner": "the scanner or site", "missing-data": "the pattern of missing data"}
 
 
 def with_interval(estimate: Estimate, metric: str = "") -> str:
@@ -37,13 +31,18 @@ def headline(result: ContrastResult, metric: str) -> str:
     return f"{result.contrast.name}: {words(metric)} {', and '.join(scores)}"
 
 
+def confound_name(trial: Trial) -> str:
+    """What a baseline was given, which is less than its name says if age or sex was not there."""
+    return " and ".join(_CONFOUNDS.get(b.region, b.region) for b in trial.experiment.blocks)
+
+
 def cautions(result: ContrastResult) -> list[str]:
     """From cross-validation alone, so that they can go into the model."""
     chance = 1 / len(result.contrast.pools)
     value, low, _ = result.primary.metrics["cv"]["balanced_accuracy"]
     found = []
     rivals = [
-        f"{_CONFOUNDS[trial.name]} alone {percent(score)}"
+        f"{confound_name(trial)} alone {percent(score)}"
         for trial in result.with_role(Role.BASELINE, Role.CONFOUND)
         for score, lowest, _ in [trial.metrics["cv"]["balanced_accuracy"]]
         if lowest > chance and score >= value - _RIVALS_WITHIN
@@ -51,7 +50,8 @@ def cautions(result: ContrastResult) -> list[str]:
     if rivals:
         found.append(
             f"Confounds rival the images. Balanced accuracy is {percent(value)} from the images, "
-            f"and from {', from '.join(rivals)}. The model may have learned these instead."
+            f"and from {', from '.join(dict.fromkeys(rivals))}. The model may have learned these "
+            "instead."
         )
     if (
         any(name.startswith("the scanner") for name in rivals)

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
-from scipy.stats import ortho_group
+from scipy.stats import kstest, ortho_group
 
 from bids_app.core.errors import Refusal
+from bids_app.learning import nuisance
 from bids_app.learning.adjustment import CovariateAdjustment
 from bids_app.learning.multimodal import MultimodalClassifier
 
@@ -108,3 +109,15 @@ def test_a_new_scanner_is_refused_until_its_controls_come():
     np.testing.assert_allclose(found, expected, atol=0.25)
     with pytest.raises(Refusal, match="no controls"):
         CovariateAdjustment().fit(X, y, **rows).add_scanner("Skyra", moved, ages)
+
+
+def test_a_sample_of_residuals_keeps_the_joint_test_honest_and_strong(monkeypatch):
+    def p_value(seed, effect):
+        rng = np.random.default_rng(seed)
+        rows = rng.normal(size=(201, 80)) + rng.normal(size=(201, 1))
+        rows[0, :40] += effect
+        return nuisance._tested(rows[:1], rows[1:], np.ones(80), 200.0, rotated=True)[2].item()
+
+    monkeypatch.setattr(nuisance, "MOST_TESTED", 50)
+    assert kstest([p_value(seed, 0) for seed in range(400)], "uniform").pvalue > 0.01
+    assert max(p_value(seed, 4) for seed in range(20)) < nuisance.PROVEN

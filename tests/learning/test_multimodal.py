@@ -188,3 +188,11 @@ def test_any_small_ragged_table_gives_probabilities(seed):
 def test_wrong_parameters_are_named(wrong):
     with pytest.raises(ValueError, match=list(wrong)[-1]):
         MultimodalClassifier(**wrong).fit(np.eye(6)[:, :2], [0, 1] * 3)
+
+
+@pytest.mark.parametrize("n", [20, 200])
+def test_the_odds_are_limited_by_the_number_of_people(n):
+    y = np.arange(n) % 2
+    X = np.random.default_rng(n).normal(size=(n, 4)) + 8 * y[:, None]
+    top = MultimodalClassifier().fit(X, y).predict_proba(X).max(axis=1)
+    np.testing.assert_allclose(top, (n + 1) / (n + 2), atol=1e-3)

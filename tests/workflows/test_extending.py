@@ -10,11 +10,13 @@ import numpy as np
 
 import bids_app
 from bids_app import reference
+from bids_app.core.errors import Exit
 from bids_app.core.extraction import SPACE
 from bids_app.core.images import Image
 from bids_app.dataset.output_images import write_image
+from bids_app.learning.gaussian_process import MultinomialGP
 from tests.benchmarks.commands import command
-from tests.studies import metric, people, read, write
+from tests.studies import metric, parkdx, people, read, recipe, table_study, write
 from tests.workflows.test_manual import examples
 
 RECIPE = """contrasts = "PD:PSP"
@@ -28,8 +30,10 @@ def extend(package):
     shutil.copytree(Path(bids_app.__file__).parent, package)
     (package / "recipes/flow.toml").write_text(RECIPE)
     for example in examples("contributing.md", "python"):
-        with (package / re.match(r"# (.*)", example)[1]).open("a") as file:
-            file.write(example)
+        is_entry, name = re.match(r"# (in the table of )?(.*)", example).groups()
+        if is_entry:
+            example = (package / name).read_text().replace("\n}\n", f"\n{example}}}\n")
+        (package / name).write_text(example)
 
 
 def perfusion_study(bids):
@@ -44,7 +48,7 @@ def perfusion_study(bids):
 
 
 def test_a_modality_a_learner_and_a_recipe_each_take_one_file_and_one_entry(tmp_path):
-    def parkdx(*arguments):
+    def extended(*arguments):
         done = subprocess.run(
             command("bids", "out", *arguments, "--nprocs", 1), cwd=tmp_path, capture_output=True
         )
@@ -54,9 +58,29 @@ def test_a_modality_a_learner_and_a_recipe_each_take_one_file_and_one_entry(tmp_
     perfusion_study(tmp_path / "bids")
     (tmp_path / "filter.json").write_text(json.dumps({"perf": {"run": None}}))
     group = tmp_path / "out/group"
-    parkdx("participant", "--bids-filter-file", "filter.json")
-    parkdx("group", "--recipe", "flow", "multimodal", "--contrast", "PD:PSP", "--permutations", 0)
+    extended("participant", "--bids-filter-file", "filter.json")
+    extended("group", "--recipe", "flow", "multimodal", "--contrast", "PD:PSP", "--permutations", 0)
     assert min(metric(group / "flow"), metric(group / "multimodal")) > 0.85
-    parkdx("group", "--model", group / "flow/PD-vs-PSP/model", "--participant-label", "p0020")
+    extended("group", "--model", group / "flow/PD-vs-PSP/model", "--participant-label", "p0020")
     assert read(group / "predictions.tsv").predicted.tolist() == ["PSP"]
     assert "midbrain CBF, Perfusion" in next(group.glob("predictions/*/sub-*.html")).read_text()
+
+
+def test_a_learner_that_would_change_when_saved_is_refused(tmp_path, monkeypatch, capsys):
+    fit, scores = MultinomialGP.fit, MultinomialGP._class_scores
+
+    def fit_with_a_secret(self, X, y):
+        self._sharpness = 0.5
+        return fit(self, X, y)
+
+    monkeypatch.setattr(MultinomialGP, "fit", fit_with_a_secret)
+    monkeypatch.setattr(
+        MultinomialGP,
+        "_class_scores",
+        lambda self, X: vars(self).get("_sharpness", 1) * scores(self, X),
+    )
+    text = 'variants = {features = "volumes", prepare = "patients", learner = "gp"}\nanalyses = []'
+    own = recipe(tmp_path, "chougar2020", f"validation.repeats = 1\n{text}")
+    assert parkdx(*table_study(tmp_path), "--recipe", own, "--contrast", "PD:PSP") == Exit.BAD_DATA
+    assert "differently once saved" in capsys.readouterr().err
+    assert not list(tmp_path.glob("out/group/**/model.json"))

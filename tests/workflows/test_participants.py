@@ -197,3 +197,8 @@ def test_boutiques_accepts_the_descriptor(tmp_path, capsys):
     boutiques.validate(str(freesurfer_files.write(tmp_path / "parkdx.json", text)))
     reserved = {"InputDataset", "OutputLocation", "AnalysisLevel", "Help", "ToolVersion"}
     assert reserved < {entry["id"] for entry in json.loads(text)["inputs"]}
+
+
+def test_a_misspelt_option_gets_a_suggestion(tmp_path, capsys):
+    assert parkdx(tmp_path, tmp_path / "out", "group", "--permutatons", 9) == Exit.USAGE
+    assert "Did you mean --permutations?" in capsys.readouterr().err

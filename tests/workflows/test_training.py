@@ -324,3 +324,11 @@ class TestJoining:
         moved = self.out.rename(tmp_path / "moved")
         assert parkdx(study[0], moved, *study[2:]) == 0
         assert snapshot(moved) == before
+
+
+def test_the_pages_name_only_the_covariates_that_were_used(tmp_path):
+    assert parkdx(*table_study(tmp_path), "--label-column", "sex", "--permutations", 0) == 0
+    page = (tmp_path / "out/group.html").read_text()
+    assert "corrected for age and scanner," in page
+    assert "regression on age served" in page
+    assert "and age alone gave" in next(tmp_path.glob("out/**/model_card.html")).read_text()
