@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,7 @@ def read_frames(path: Path, frames: Iterable[int] | None = None) -> Iterator[Ima
     Values are float32, with axes turned as near to RAS as they go. Infinities become NaN.
     """
     image, affine = _opened(path)
-    turn = nib.io_orientation(affine)
+    turn = _turn_to_ras(affine.tobytes())
     affine = affine @ nib.orientations.inv_ornt_aff(turn, image.shape[:3])
     for stored in _stored_frames(image, path, frames):
         data = np.array(nib.apply_orientation(stored, turn), np.float32, order="C")
@@ -83,8 +84,14 @@ def read_frames(path: Path, frames: Iterable[int] | None = None) -> Iterator[Ima
 
 
 def check_not_blank(data: Array, path: Path) -> None:
-    if not (np.fmax.reduce(data, None, initial=0) or np.fmin.reduce(data, None, initial=0)):
+    if not any((np.abs(part) > 0).any() for part in (data[len(data) // 2], data)):
         raise Refusal(f"{path}: every voxel is zero or missing. Convert it again.")
+
+
+@lru_cache(maxsize=8)
+def _turn_to_ras(affine: bytes) -> Array:
+    """Remembered, since a cohort's maps all share one affine."""
+    return np.asarray(nib.io_orientation(np.frombuffer(affine).reshape(4, 4)))
 
 
 def _stored_frames(image: Any, path: Path, frames: Iterable[int] | None) -> Iterator[Array]:

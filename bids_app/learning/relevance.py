@@ -142,9 +142,11 @@ class _ByRows:
         """With the rows wanted put last, the Cholesky factor's corner gives their precisions."""
         n = len(targets)
         errors, duals = np.empty(targets.shape), np.empty((len(variances), *targets.shape))
-        for number, kernel in enumerate(np.tensordot(variances, self.kernels, 1)):
+        kernel, spare = np.empty((2, n, n))
+        for number, own in enumerate(variances):
             order = np.argsort(source == number, kind="stable")
-            kernel = kernel.take(order, axis=0).take(order, axis=1)
+            np.dot(own, self.kernels.reshape(len(own), -1), out=kernel.reshape(-1))
+            kernel.take(order, 0, spare, "clip").take(order, 1, kernel, "clip")
             kernel.flat[:: n + 1] += 1
             factor = cholesky(kernel)
             duals[number, order] = lapack.dpotrs(factor, targets[order], lower=1)[0]
