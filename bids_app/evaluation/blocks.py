@@ -66,6 +66,7 @@ class Data:
 
     A block of voxels stands in `X` as exact coordinates (see `spans.Span`). `groups` gives each
     column's block, `person` is equal for rows of one person, and `covariates` is (rows, c).
+    `as_stored` means that no preparer has changed the values.
     """
 
     blocks: tuple[Block, ...]
@@ -76,6 +77,7 @@ class Data:
     controls: Array
     person: Array
     spans: dict[Block, Span] = field(default_factory=dict)
+    as_stored: bool = True
 
     @classmethod
     def of(
@@ -118,7 +120,7 @@ class Data:
         )
 
     def with_values(self, X: Array, **others: Any) -> "Data":
-        changed = replace(self, X=X, **others)
+        changed = replace(self, X=X, as_stored=False, **others)
         changed.__dict__.update(is_voxel=self.is_voxel, channel_columns=self.channel_columns)
         return changed
 

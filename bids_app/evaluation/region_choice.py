@@ -46,10 +46,20 @@ class RegionChoice(Preparer):
     def weights(self, data: Data, training: Training) -> tuple[Array, Array]:
         """The SVM's (pairs, inputs) weights, block after block, and each block's width."""
         numbers = candidates(data)
-        if not data.blocks[0].voxels:
-            chosen = data.with_blocks(numbers)
-            X = chosen.X[training.rows]
-            return self._duals(X @ X.T, training.y) @ X, np.bincount(chosen.groups)
+        if data.blocks[0].voxels and data.as_stored:
+            return self._from_store(data, numbers, training)
+        chosen = data.with_blocks(numbers)
+        X = chosen.X[training.rows]
+        weights = self._duals(X @ X.T, training.y) @ X
+        parts = [weights[:, chosen.groups == number] for number in range(len(numbers))]
+        if data.blocks[0].voxels:
+            parts = list(map(Span.voxel_weights, map(data.spans.__getitem__, chosen.blocks), parts))
+        return np.hstack(parts), np.array([part.shape[1] for part in parts])
+
+    def _from_store(
+        self, data: Data, numbers: list[int], training: Training
+    ) -> tuple[Array, Array]:
+        """The same in one product, which a thousand permutations need."""
         spans = tuple(data.spans[data.blocks[number]] for number in numbers)
         gram, columns, sizes = _whole(spans)
         store = open_store(spans[0].path)

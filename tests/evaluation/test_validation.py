@@ -201,6 +201,18 @@ def test_region_importance_is_that_of_svc_on_the_voxels(voxel_study, signed):
     assert choice.chosen_ == ["anat aal_thalamus jacobian"]
 
 
+def test_region_choice_sees_what_earlier_preparers_did(voxel_study):
+    cohort, plan, _ = voxel_study
+    data, y = plan.data(cohort), plan.classes_of(cohort)
+    training = training_rows(data, y, np.arange(28), np.array([], int))
+    stored, same, without = (
+        np.array(list(RegionChoice(1).fit(each, training).importance_.values()))
+        for each in (data, data.with_values(data.X), data.with_values(data.X * (data.groups != 1)))
+    )
+    np.testing.assert_allclose(same, stored, rtol=1e-3)
+    assert without[1] == 0 < stored[1]
+
+
 @pytest.mark.parametrize(
     "learner",
     [

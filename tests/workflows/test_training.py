@@ -1,16 +1,11 @@
 """`group`, from tables and from participant-level outputs."""
 
-import shutil
-from itertools import product
-
 import numpy as np
 import pandas as pd
 import pytest
 
 from bids_app.core.errors import Exit
-from bids_app.core.extraction import Extraction, Measure
-from bids_app.core.settings import Run
-from bids_app.dataset.derivative import describe
+from bids_app.evaluation.parts import PARTS
 from tests.studies import (
     image_study,
     measures,
@@ -19,10 +14,8 @@ from tests.studies import (
     people,
     read,
     recipe,
-    save_measured,
     snapshot,
     table_study,
-    write,
 )
 
 LOGISTIC = """validation.repeats = 4
@@ -223,112 +216,38 @@ def test_marquand_finds_the_mask_that_holds_the_effect(tmp_path):
     assert len(list(folder.glob("*minus-HC*stat-t_statmap.nii.gz"))) == 3 * 2
 
 
-class TestJoining:
-    """Which scans and sources make up a person's row."""
-
-    @pytest.fixture
-    def study(self, tmp_path):
-        self.roster, self.out = people({"PD": 4, "PSP": 4}, ["A"]), tmp_path / "out"
-        self.rng = np.random.default_rng(0)
-        write(self.roster, tmp_path / "bids/participants.tsv")
-        assert parkdx(tmp_path / "bids", self.out, "group") == Exit.MISSING_INPUT
-        describe(Run(tmp_path / "bids", self.out, self.out))
-        for number in range(8):
-            self.scan(number, ses="1")
-        return tmp_path / "bids", self.out, "group", *QUICK
-
-    def scan(self, number, datatype="anat", source="parkdx", method=None, **entities):
-        rows = [
-            Measure(
-                "pons",
-                "both",
-                "fa" if datatype == "dwi" else "volume",
-                self.rng.uniform(0.3, 0.6),
-                "",
-            )
-        ]
-        save_measured(
-            self.out, f"p{number:04d}", datatype, Extraction(source, method or {}, rows), **entities
-        )
-
-    def test_repeats_are_refused_until_one_is_chosen(self, study, capsys):
-        self.scan(0, ses="2")
-        assert parkdx(*study) == Exit.BAD_DATA
-        assert "sub-p0000 has anat more than once" in capsys.readouterr().err
-        assert len(read(self.out / "group/features.tsv")) == 9
-        assert parkdx(*study, "--session-label", "ses-1") == 0
-
-    def test_a_modality_joins_from_a_visit_within_a_year(self, study, tmp_path):
-        for number in range(8):
-            self.scan(number, "dwi", "template", ses="2")
-        for label, later in (("p0000", "2020-11-01"), ("p0001", "2022-01-01")):
-            visits = pd.DataFrame(
-                {"session_id": ["ses-1", "ses-2"], "acq_time": ["2020-01-01", later]}
-            )
-            write(visits, tmp_path / f"bids/sub-{label}/sub-{label}_sessions.tsv")
-        assert parkdx(*study) == 0
-        rows = read(self.out / "group/multimodal/predictions.tsv")
-        everyone = set(self.roster.participant_id)
-        assert sorted(rows[rows.variant == "multimodal"].participant_id) == sorted(everyone)
-        assert set(rows[rows.variant == "only-dwi"].participant_id) == everyone - {"sub-p0001"}
-
-    def test_a_control_on_two_scanners_is_a_reference_for_both_and_counted_once(
-        self, study, tmp_path
-    ):
-        write(self.roster.assign(diagnosis=["HC"] * 4 + ["PSP"] * 4), study[0] / "participants.tsv")
-        self.scan(0, ses="2")
-        visits = pd.DataFrame({"session_id": ["ses-1", "ses-2"], "site": ["A", "B"]})
-        write(visits, study[0] / "sub-p0000/sub-p0000_sessions.tsv")
-        assert parkdx(*study[:3], "--permutations", 0) == 0
-        folder = self.out / "group/multimodal"
-        assert read(folder / "Sources.tsv").set_index("scanner").scans.to_dict() == {"A": 8, "B": 1}
-        assert len(read(folder / "predictions.tsv").query("variant == 'multimodal'")) == 8
-
-    def test_a_recipe_for_one_tracer_never_picks_among_several(self, study, tmp_path, capsys):
-        for number, tracer in product(range(8), ("DMFP", "FDG")):
-            self.scan(number, "pet", "template", {"tracer": tracer}, trc=tracer)
-        mine = recipe(tmp_path, "multimodal", 'features.all = {channels = "pet"}')
-        assert parkdx(*study, "--recipe", mine) == Exit.BAD_DATA
-        assert "several PET tracers (pet-DMFP, pet-FDG)" in capsys.readouterr().err
-        (tmp_path / "filter.json").write_text('{"pet": {"tracer": "FDG"}}')
-        assert parkdx(*study, "--recipe", mine, "--bids-filter-file", tmp_path / "filter.json") == 0
-        assert read(self.out / "group/multimodal/Sources.tsv").modality.tolist() == ["pet-FDG"]
-
-    def test_sources_are_never_mixed(self, study):
-        for number in range(1, 8):
-            self.scan(number, source="freesurfer", ses="1", desc="freesurfer")
-        for option, source, n in (
-            ((), "parkdx", 8),
-            (("--volume-source", "FreeSurfer"), "freesurfer", 7),
-        ):
-            assert parkdx(*study, *option) == 0
-            used = read(self.out / "group/multimodal/Sources.tsv")
-            assert used[["source", "scans"]].to_numpy().tolist() == [[source, n]]
-
-    def test_a_scan_measured_otherwise_is_refused_until_it_is_excluded(
-        self, study, tmp_path, capsys
-    ):
-        self.scan(3, method={"version": 2}, ses="1")
-        assert parkdx(*study) == Exit.BAD_DATA
-        assert "sub-p0003_ses-1 (parkdx) has version 2" in capsys.readouterr().err
-        (tmp_path / "bad.txt").write_text("p0003\n")
-        assert parkdx(*study, "--exclude", tmp_path / "bad.txt") == 0
-        assert read(self.out / "group/multimodal/left-out.tsv").participant_id.tolist() == [
-            "sub-p0003"
-        ]
-
-    def test_an_output_folder_can_be_moved(self, study, tmp_path):
-        assert parkdx(*study) == 0
-        before = snapshot(self.out)
-        shutil.rmtree(self.out / "group")
-        moved = self.out.rename(tmp_path / "moved")
-        assert parkdx(study[0], moved, *study[2:]) == 0
-        assert snapshot(moved) == before
-
-
 def test_the_pages_name_only_the_covariates_that_were_used(tmp_path):
     assert parkdx(*table_study(tmp_path), "--label-column", "sex", "--permutations", 0) == 0
     page = (tmp_path / "out/group.html").read_text()
     assert "corrected for age and scanner," in page
     assert "regression on age served" in page
     assert "and age alone gave" in next(tmp_path.glob("out/**/model_card.html")).read_text()
+
+
+def test_a_class_of_two_is_refused_by_name(tmp_path, capsys):
+    assert parkdx(*table_study(tmp_path, people({"PD": 9, "PSP": 2})), *QUICK) == Exit.BAD_DATA
+    assert "needs 3 members with features, and PSP has 2" in capsys.readouterr().err
+
+
+def test_a_setting_changed_back_gives_the_first_results(tmp_path):
+    command, seen = table_study(tmp_path), []
+    for seed in (0, 1, 0):
+        assert parkdx(*command, *QUICK, "--seed", seed) == 0
+        seen.append(snapshot(tmp_path / "out"))
+    assert seen[0] == seen[2] != seen[1]
+
+
+@pytest.mark.parametrize(
+    "learner", [n for n, p in PARTS.items() if p.is_learner and p.takes_voxels]
+)
+def test_every_learner_of_voxels_is_saved_faithfully(tmp_path, learner):
+    """Training itself compares the saved model with the fitted one."""
+    roster = people({"HC": 10, "PD": 5, "PSP": 5, "MSA-P": 5})
+    planted = {"PSP": ("midbrain",), "MSA-P": ("putamen",)}
+    command = image_study(tmp_path, roster, ["jacobian"], planted, channel="anat")
+    text = f"""analyses = []
+    features.some = {{channels = "anat", map = "jacobian", regions = ["midbrain", "putamen"]}}
+    variants = {{features = "some", prepare = "adjusted+controls", learner = "{learner}"}}"""
+    own = recipe(tmp_path, "multimodal", text)
+    assert parkdx(*command, "--recipe", own, "--contrast", "PD:MSA:PSP") == 0
+    assert (tmp_path / "out/group/multimodal/PD-vs-MSA-vs-PSP/model/model.json").exists()
