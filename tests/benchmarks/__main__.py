@@ -12,6 +12,7 @@ parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=
 parser.add_argument("modules", nargs="*", help=f"default: {' '.join(MODULES)}")
 parser.add_argument("--scales", type=int, nargs="+", default=[1, 10], help="1 is the papers' size")
 given = parser.parse_args()
+subprocess.run([sys.executable, "-m", "bids_app.simulation.warm"], check=True)  # compile
 show([])
 for name in given.modules or MODULES:
     for scale in given.scales:
