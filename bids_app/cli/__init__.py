@@ -1,5 +1,7 @@
 """The `parkdx` and `parkdx-demo` commands."""
 
+import atexit
+import gc
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -68,6 +70,10 @@ def _prepare_process(run: Run) -> None:
 
 
 def _exit_code(command: Callable[[Sequence[str] | None], Exit], argv: Sequence[str] | None) -> int:
+    if argv is None:  # the process is ours
+        # Searching the imported libraries for garbage would take a quarter of a short run.
+        gc.set_threshold(50_000, 2, 10)
+        atexit.register(gc.freeze)
     try:
         return int(command(argv))
     except Refusal as refusal:

@@ -49,11 +49,13 @@ def label_fractions(atlas: Atlas, grid: Grid, matrix: Array | None = None) -> sp
     if np.allclose(to_voxels, np.eye(4)):
         probes[:] = 1
     offsets = (np.indices(probes).reshape(3, -1).T + 0.5) / probes - 0.5
-    labels = atlas.labels.data.astype(np.intp, copy=False)
-    row_of = np.full(max(labels.max(), *atlas.regions, 0) + 1, -1, dtype=np.int32)
+    labels = atlas.labels.data
+    row_of = np.full(max(int(labels.max()), *atlas.regions, 0) + 1, -1, dtype=np.int32)
     row_of[list(atlas.regions)] = np.arange(len(atlas.regions))
     shape = tuple(map(int, grid.shape[:3]))
-    rows = np.ascontiguousarray(row_of[np.maximum(labels, 0)])
+    rows = np.empty(labels.shape, dtype=np.int32)
+    for plane, out in zip(labels, rows, strict=True):  # whole, the indices would take 75 MB
+        row_of.take(plane.astype(np.intp), out=out, mode="clip")
     size = (len(atlas.regions), int(np.prod(shape)))
     probing = rows, np.ascontiguousarray(to_voxels[:3]), shape, offsets @ to_voxels[:3, :3].T
     room = 2 * size[1] + len(offsets)

@@ -37,11 +37,12 @@ def average_onto(image: Image, on: Grid) -> Array:
     steps = np.diag(to_source)[:3]
     if not np.allclose(to_source[:3, :3], np.diag(steps)):
         return _average_obliquely(image, on, to_source)
-    data = image.data.astype(np.float32)
-    for step, start, count in zip(steps, to_source[:3, 3], on.shape, strict=True):
-        weights = _overlaps(start + step * np.arange(count), max(abs(step), 1), len(data))
-        data = np.tensordot(data, weights, axes=(0, 1))
-    return data
+    axes = zip(steps, to_source[:3, 3], on.shape, image.data.shape, strict=True)
+    x, y, z = (
+        _overlaps(start + step * np.arange(count), max(abs(step), 1), length)
+        for step, start, count, length in axes
+    )
+    return np.tensordot(x, [y @ plane.astype(np.float32) @ z.T for plane in image.data], 1)
 
 
 def _overlaps(centres: Array, width: float, length: int) -> Array:

@@ -59,16 +59,14 @@ def pet_cohort(folder, scale):
         row = timed(feature, str(people), *arguments, nprocs=nprocs)
         return row.against("ANTsPy `Affine`, from 2 scans", each * people)
 
-    if scale > 1:
-        yield measured("PET to features and pages, `--nprocs 2`", count)
-        return
-    one = "--participant-label", "01"
-    with patch.dict(os.environ, PARKDX_CACHE_DIR=str(folder / "cache")):
-        yield measured("One PET scan on first use, compiling", 1, *one)
+    if scale == 1:
+        one = "--participant-label", "01"
+        with patch.dict(os.environ, PARKDX_CACHE_DIR=str(folder / "cache")):
+            yield measured("One PET scan on first use, compiling", 1, *one)
         yield measured("One PET scan", 1, *one)
-        serial, both = (
-            measured(f"PET to features and pages, `--nprocs {n}`", count, nprocs=n) for n in (1, 2)
-        )
+    serial, both = (
+        measured(f"PET to features and pages, `--nprocs {n}`", count, nprocs=n) for n in (1, 2)
+    )
     both.note = f"{serial.wall / both.wall:.2f}x as fast as one worker"
     yield from (serial, both)
 
