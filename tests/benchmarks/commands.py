@@ -16,8 +16,11 @@ def command(*arguments):
     return [sys.executable, "-m", "bids_app", *map(str, arguments)]
 
 
-def timed(feature, size, *arguments, nprocs=2):
-    """A row with the wall time, and the CPU time and peak memory of all the command's processes."""
+def timed(feature, size, *arguments, nprocs=2, steady=False):
+    """A row with the wall time, and the CPU time and peak memory of all the command's processes.
+
+    Reading memory often takes a tenth of a core from two workers. If it is `steady`, read seldom.
+    """
     with tempfile.TemporaryFile() as log:
         start, before, peak = time.perf_counter(), _children_seconds(), 0
         process = psutil.Popen(
@@ -26,7 +29,7 @@ def timed(feature, size, *arguments, nprocs=2):
         while process.poll() is None:
             peak = max(peak, _memory(process))
             with suppress(psutil.TimeoutExpired):
-                process.wait(min(0.25, 0.01 + (time.perf_counter() - start) / 50))
+                process.wait(4 if steady else min(0.25, 0.01 + (time.perf_counter() - start) / 50))
         wall, cpu = time.perf_counter() - start, _children_seconds() - before
         if process.wait():
             log.seek(0)

@@ -1,5 +1,6 @@
 """What today's tools do for each of our jobs. Each is imported before its clock starts."""
 
+import logging
 import os
 import tempfile
 import warnings
@@ -76,6 +77,7 @@ def dipy_tensors(scan):
     from dipy.core.gradients import gradient_table
     from dipy.reconst.dti import TensorModel
 
+    logging.getLogger("dipy").setLevel(logging.ERROR)  # it would print into the table
     data, few = np.stack([volume.data for volume in scan.volumes], axis=-1), DIPY_VOLUMES + 1
     image = nib.Nifti1Image(data[..., :few], scan.volumes[0].affine)
     table = gradient_table(scan.bvals[:few], bvecs=scan.directions[:few])

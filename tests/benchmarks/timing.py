@@ -55,7 +55,7 @@ def called(feature, size, function, *args):
         before, wall, cpu = megabytes("self/status", "VmHWM"), time.monotonic(), time.process_time()
         result = function(*args)
         wall, cpu = time.monotonic() - wall, time.process_time() - cpu
-    peak = megabytes("self/status", "VmHWM") - before
+    peak = max(megabytes("self/status", "VmHWM") - before, 0)
     return result, Row(feature, size, cpu, wall=wall, peak_mb=peak)
 
 

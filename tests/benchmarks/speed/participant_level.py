@@ -56,7 +56,7 @@ def pet_cohort(folder, scale):
     def measured(feature, people, *options, nprocs=2):
         shutil.rmtree(folder / "out", ignore_errors=True)
         arguments = bids, folder / "out", "participant", *options
-        row = timed(feature, str(people), *arguments, nprocs=nprocs)
+        row = timed(feature, str(people), *arguments, nprocs=nprocs, steady=people > 1)
         return row.against("ANTsPy `Affine`, from 2 scans", each * people)
 
     if scale == 1:
