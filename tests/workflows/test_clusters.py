@@ -95,7 +95,13 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_numbers(tmp_path):
 @pytest.mark.parametrize(("victim", "code"), [("everyone", 130), ("a worker", Exit.TEMPORARY)])
 def test_an_interruption_ends_with_one_line_and_no_worker(tmp_path, victim, code):
     arguments = *table_study(tmp_path), "--permutations", 5000, "--nprocs", 2
-    process = psutil.Popen(command(*arguments), stderr=subprocess.PIPE, start_new_session=True)
+    process = psutil.Popen(
+        command(*arguments),
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        # A shell's background job ignores Ctrl-C, and its children would inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     wait_for(lambda: permutations(tmp_path / "out"))
     workers = process.children()
     os.killpg(process.pid, signal.SIGINT) if victim == "everyone" else workers[0].kill()
