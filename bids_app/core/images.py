@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+GridKey = tuple[tuple[int, ...], tuple[float, ...]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,15 @@ class Grid:
     @property
     def voxel_volume(self) -> float:
         return float(abs(np.linalg.det(self.affine[:3, :3])))
+
+    @property
+    def key(self) -> GridKey:
+        """A hashable form, for caches."""
+        return tuple(self.shape), tuple(self.affine.ravel().tolist())
+
+    @classmethod
+    def from_key(cls, key: GridKey) -> "Grid":
+        return cls(key[0], np.reshape(key[1], (4, 4)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 import numpy as np
 
 from bids_app import reference
-from bids_app.core.images import Array, Atlas, Grid, Image
+from bids_app.core.images import Array, Atlas, Grid, GridKey, Image
 from bids_app.imaging.mixing import solve_mix
 from bids_app.imaging.pyramids import Basis
 from bids_app.imaging.resampling import label_fractions
@@ -83,7 +83,7 @@ def fill_missing(image: Image) -> Image:
     missing = np.flatnonzero(np.isnan(values))
     if not len(missing):
         return image
-    maps, probes, probed = _blurred_maps(image.grid.shape, tuple(image.affine.ravel().tolist()))
+    maps, probes, probed = _blurred_maps(image.grid.key)
     known = ~np.isnan(values[probes])
     design, seen = probed[known], values[probes[known]].astype(float)
     # A part of the brain that the scan barely covers is drawn to the brain's mean, not to noise.
@@ -98,11 +98,11 @@ def fill_missing(image: Image) -> Image:
 
 
 @lru_cache(maxsize=2)
-def _blurred_maps(shape: tuple[int, ...], affine: tuple[float, ...]) -> tuple[Array, Array, Array]:
+def _blurred_maps(key: GridKey) -> tuple[Array, Array, Array]:
     """(voxels, maps) at a usual resolution; the index of every third voxel; and those rows."""
-    sharp = template_maps(Grid(shape, np.reshape(affine, (4, 4))))
+    sharp = template_maps(Grid.from_key(key))
     maps = coarsen(sharp, _USUAL_FWHM_MM, 0.0)[0].data.reshape(-1, sharp.data.shape[3])
-    probes = np.arange(len(maps)).reshape(shape)[1::3, 1::3, 1::3].ravel()
+    probes = np.arange(len(maps)).reshape(sharp.grid.shape)[1::3, 1::3, 1::3].ravel()
     return maps, probes, maps[probes].astype(float)
 
 

@@ -92,7 +92,7 @@ class Assessor:
         model, row, present = self.model, self.rows[place], self._present(place)
         has_any = any(has.any() for block, has in present.items() if not is_demographic(block))
         if not has_any or not (model.takes_gaps or all(has.all() for has in present.values())):
-            gaps = f" Missing: {self._gaps(place)}." if self._gaps(place) else ""
+            gaps = f" Missing: {missing}." if (missing := self._gaps(place)) else ""
             return what_is_lacking(model, self.found, row.person.id) + gaps
         for channel, scanner in new_scanners(model, row):
             if (count := self.controls[channel, scanner]) < MIN_CONTROLS:

@@ -10,7 +10,7 @@ import numpy as np
 from isal import igzip
 
 from bids_app.core.extraction import SPACE
-from bids_app.core.images import Array, Atlas, Grid, Image
+from bids_app.core.images import Array, Atlas, Grid, GridKey, Image
 from bids_app.reference.grids import average_onto, labels_onto
 from bids_app.reference.names import REGIONS
 
@@ -97,14 +97,12 @@ def _aal(on: Grid) -> Array:
 
 
 def _on_grid(make: Callable[[Grid], Array], on: Grid) -> Image:
-    return _remembered(make, tuple(on.shape), tuple(on.affine.ravel().tolist()))
+    return _remembered(make, on.key)
 
 
 @lru_cache(maxsize=32)
-def _remembered(
-    make: Callable[[Grid], Array], shape: tuple[int, ...], affine: tuple[float, ...]
-) -> Image:
-    on = Grid(shape, np.reshape(affine, (4, 4)))
+def _remembered(make: Callable[[Grid], Array], key: GridKey) -> Image:
+    on = Grid.from_key(key)
     return _frozen(make(on), on.affine)
 
 

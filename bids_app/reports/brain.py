@@ -6,7 +6,7 @@ import numpy as np
 from scipy.ndimage import affine_transform
 
 from bids_app import reference
-from bids_app.core.images import Array, Image
+from bids_app.core.images import Array, Grid, GridKey, Image
 from bids_app.reports.pages import data_uri
 from bids_app.reports.slices import View, colour, side_by_side
 
@@ -29,7 +29,7 @@ def draw_map(image: Image, threshold: float = 0.0, signed: bool = True) -> str:
         return pixels
 
     panels = []
-    voxels = _voxels(image.data.shape, tuple(image.affine.ravel().tolist()))
+    voxels = _voxels(image.grid.key)
     for cut, background in zip(map(values.take, voxels), _backgrounds(), strict=True):
         opacity = np.abs(cut) >= threshold if threshold else np.clip(4 * np.abs(cut) / top, 0, 1)
         panels.append(blend(background, cut, opacity))
@@ -43,9 +43,10 @@ def draw_map(image: Image, threshold: float = 0.0, signed: bool = True) -> str:
 
 
 @lru_cache(maxsize=4)
-def _voxels(shape: tuple[int, ...], affine: tuple[float, ...]) -> list[Array]:
+def _voxels(key: GridKey) -> list[Array]:
     """The voxel under each pixel of each view, or -1."""
-    numbered = Image(np.arange(np.prod(shape)).reshape(shape), np.reshape(affine, (4, 4)))
+    grid = Grid.from_key(key)
+    numbered = Image(np.arange(np.prod(grid.shape)).reshape(grid.shape), grid.affine)
     return [_cut(numbered, view, order=0, outside=-1) for view in _VIEWS]
 
 
